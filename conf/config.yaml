@@ -1,0 +1,21 @@
+# specdec/config.py declares the keys and their defaults.
+defaults:
+  - schema
+  - _self_
+  - model: transformer
+  - data: null
+  - trainer: default
+  - logger: csv
+  - experiment: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+hydra:
+  output_subdir: null
+  job:
+    chdir: false
+  run:
+    dir: .  # tasks make output_dir themselves, once they have something to put there
+  sweep:
+    dir: ${output_dir}
+    subdir: ${hydra.job.num}

@@ -1,0 +1,4 @@
+valid: cnndm/validation.jsonl
+test: cnndm/test.jsonl
+source: article
+target: highlights

@@ -1,0 +1,2 @@
+valid: wmt14-en-de/newstest2013
+test: wmt14-en-de/newstest2014

@@ -1,0 +1,17 @@
+# @package _global_
+# Time and score the Multi30k pair on test2016.
+defaults:
+  - override /data: multi30k_ende
+
+name: multi30k_ende_eval
+task: evaluate
+verifier:
+  path: outputs/multi30k_ende_verifier/model
+drafter:
+  path: outputs/multi30k_ende_drafter/model
+decoding:
+  block_size: 10
+evaluation:
+  systems: [greedy, beam, specdec, specdec_relaxed, drafter_only]
+  beta: 3
+  tau: 1.5

@@ -1,0 +1,15 @@
+# @package _global_
+# Train a small English-to-German Transformer on Multi30k.
+defaults:
+  - override /data: multi30k_ende
+  - override /model: small
+
+name: multi30k_ende_verifier
+task: train
+optimisation:
+  learning_rate: 2e-3
+  warmup_steps: 300
+  schedule: linear
+  weight_decay: 0.1
+trainer:
+  max_steps: 4000

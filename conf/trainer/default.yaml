@@ -1,0 +1,17 @@
+# Arguments of Lightning's Trainer; `null` is its default. Training is counted in updates, not epochs.
+max_steps: null
+max_time: null
+accelerator: auto
+devices: 1
+num_nodes: null
+strategy: null
+precision: auto  # mixed precision where the device is fast at it
+accumulate_grad_batches: null
+gradient_clip_val: 3.0
+val_check_interval: 1000
+limit_val_batches: null
+num_sanity_val_steps: 0
+log_every_n_steps: null
+deterministic: null
+profiler: null
+enable_progress_bar: true

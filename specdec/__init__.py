@@ -1,0 +1,19 @@
+"""Speculative decoding for sequence-to-sequence models: the same output, sooner."""
+
+from typing import TYPE_CHECKING, Any
+
+from specdec.errors import SpecDecError
+
+if TYPE_CHECKING:
+    from specdec.decoder import Decoder, Generation, load
+
+__all__ = ["Decoder", "Generation", "SpecDecError", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # PyTorch takes seconds to import, and the command line's help and argument errors do not need it.
+    if name in __all__:
+        from specdec import decoder
+
+        return getattr(decoder, name)
+    raise AttributeError(f"module 'specdec' has no attribute {name!r}")

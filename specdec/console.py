@@ -1,0 +1,57 @@
+"""Logs and progress. Both go to standard error, which leaves standard output to results."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+log = logging.getLogger(__name__)
+
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+_QUIET_SECONDS = 15  # between progress lines where there is no terminal to redraw
+
+
+class _Handler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _console.print(self.format(record))
+
+
+def log_to_stderr(level: int) -> None:
+    logger = logging.getLogger("specdec")
+    logger.handlers, logger.propagate = [_Handler()], False
+    logger.setLevel(level)
+
+
+@contextmanager
+def progress(title: str, total: int | None, done: int = 0, hidden: bool = False) -> Iterator[Callable[[int], None]]:
+    """Yield a function that advances a bar on a terminal, and logs a line now and then elsewhere.
+
+    The bar is drawn only when it advances, so no thread competes with code that is being timed.
+    """
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    terminal = _console.is_terminal and not hidden
+    bar = Progress(
+        *columns, console=_console, auto_refresh=False, transient=True, redirect_stdout=False, disable=not terminal
+    )
+    task = bar.add_task(escape(title), total=total, completed=done)
+    shown = time.monotonic()
+
+    def advance(steps: int) -> None:
+        nonlocal done, shown
+        done += steps
+        if not hidden and time.monotonic() - shown > (0.2 if terminal else _QUIET_SECONDS):
+            shown = time.monotonic()
+            if terminal:
+                bar.update(task, completed=done, refresh=True)
+            else:
+                log.info("%s: %s", title, f"{done:,}" if total is None else f"{done:,} of {total:,}")
+
+    if terminal:
+        with bar:
+            yield advance
+    else:
+        yield advance

@@ -1,0 +1,1 @@
+"""Files to token ids: readers, tokenizers, prepared corpora, batches and the LightningDataModule."""

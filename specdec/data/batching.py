@@ -1,0 +1,54 @@
+"""Token-count batches, as one endless stream that a seed and an offset reproduce."""
+
+import itertools
+from collections.abc import Iterator
+from typing import TypedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from specdec.data.prepared import Prepared
+from specdec.data.tokenizers import PAD
+
+
+class Batch(TypedDict):
+    source: Tensor  # (rows, longest source)
+    source_lengths: list[int]
+    target: Tensor  # (rows, longest target); each row ends with EOS
+    target_lengths: Tensor  # (rows,)
+    seed: int  # for whatever is random in this batch's step, so that a resumed run repeats it
+
+
+def epoch_batches(corpus: Prepared, max_tokens: int, seed: int, epoch: int) -> list[np.ndarray]:
+    """Every pair once, in batches of similar lengths whose longer side has at most `max_tokens`, padded."""
+    generator = np.random.default_rng([seed, epoch])
+    source, target = corpus.source.lengths, corpus.target.lengths
+    longer = np.maximum(source, target)
+    order = np.lexsort((generator.random(len(corpus)), target - source, longer))
+    sizes = longer[order]
+    batches, start = [], 0
+    while start < len(order):
+        window = sizes[start : start + max_tokens // sizes[start]]
+        rows = max(1, int((window * np.arange(1, len(window) + 1) <= max_tokens).sum()))
+        batches.append(order[start : start + rows])
+        start += rows
+    return [batches[index] for index in generator.permutation(len(batches))]
+
+
+def batch_stream(corpus: Prepared, max_tokens: int, seed: int, start: int, step: int) -> Iterator[Batch]:
+    """Batches `start`, `start + step`, ... of all epochs laid end to end. No rank can run out before another."""
+    epochs = (epoch_batches(corpus, max_tokens, seed, epoch) for epoch in itertools.count())
+    for number, rows in itertools.islice(enumerate(itertools.chain.from_iterable(epochs)), start, None, step):
+        source, target = (
+            pad_sequence([torch.tensor(side[row]) for row in rows], batch_first=True, padding_value=PAD)
+            for side in (corpus.source, corpus.target)
+        )
+        yield Batch(
+            source=source,
+            source_lengths=corpus.source.lengths[rows].tolist(),
+            target=target,
+            target_lengths=torch.from_numpy(corpus.target.lengths[rows]).long(),
+            seed=int(np.random.SeedSequence([seed, number]).generate_state(1)[0]),
+        )

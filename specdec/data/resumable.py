@@ -1,0 +1,72 @@
+"""An output file that grows under another name, and goes on after an interruption."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from specdec.errors import SpecDecError
+from specdec.storage import differences, read_json, write_json
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+
+
+class ResumableOutput:
+    """Lines go to `<path>.partial`, which becomes `path` when the block ends well.
+
+    `job` names everything that the lines depend on. Without one (the input is a pipe) nothing can be resumed.
+    """
+
+    def __init__(self, path: Path, job: dict[str, Any] | None) -> None:
+        self.path, self.job = path.resolve(), job
+        self.partial = self.path.with_name(f"{self.path.name}.partial")
+        self.record = self.path.with_name(f"{self.path.name}.partial.json")
+        self.lines = 0  # written by earlier runs
+
+    def __enter__(self) -> Self:
+        with self._writing():
+            if self.partial.exists() and self.partial.stat().st_size:
+                self._resume()
+            else:
+                write_json(self.record, {"job": self.job}, FORMAT_VERSION)
+                self.partial.touch()
+        return self
+
+    def append(self, text: str) -> None:
+        with self._writing(), self.partial.open("ab") as file:
+            file.write(text.encode())
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        if failure is None:
+            with self._writing():
+                self.partial.replace(self.path)
+                self.record.unlink()
+        elif self.partial.stat().st_size:
+            again = " The same command goes on from there." if self.job else ""
+            log.warning("The lines so far are in %s.%s", self.partial, again)
+
+    def _resume(self) -> None:
+        before = read_json(self.record, FORMAT_VERSION).get("job") if self.record.exists() else None
+        changed = differences(before, self.job) if before and self.job else ["input"]
+        if changed:
+            raise SpecDecError(
+                f"{self.partial} holds the start of another run, which differs in: {', '.join(changed)}. "
+                "Restore those to go on, choose another output, or delete that file to start again."
+            )
+        with self.partial.open("r+b") as file:
+            whole = 0
+            for line in file:
+                if line.endswith(b"\n"):  # a kill can leave half a line
+                    self.lines, whole = self.lines + 1, whole + len(line)
+            file.truncate(whole)
+        log.info("Going on after line %s", f"{self.lines:,}")
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SpecDecError(f"Cannot write {self.partial}: {error.strerror}. Put that right and run again.") from error

@@ -1,0 +1,173 @@
+"""The public interface: `load`, and the `Decoder` that it returns. Text in, text out."""
+
+import logging
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specdec.data.tokenizers import Tokenizer, read_tokenizer
+from specdec.decoding.drafters.base import Drafter
+from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.engine import Engine, drafter_for
+from specdec.decoding.row import FinishReason, Row
+from specdec.decoding.settings import Settings
+from specdec.errors import SpecDecError
+from specdec.models.checkpoint import Checkpoint
+from specdec.models.devices import find_device
+from specdec.models.loading import locate, read_checkpoint
+from specdec.models.transformer import Transformer
+from specdec.models.tuning import choose_kernels, choose_precision, tune
+
+log = logging.getLogger(__name__)
+
+Source = str | Sequence[int]
+
+
+@dataclass(frozen=True)
+class Generation:
+    text: str
+    token_ids: list[int]  # the new tokens, ending with EOS if one was written
+    finish_reason: FinishReason
+    rounds: int  # verifier passes
+    drafted: int  # tokens put before the verifier
+    accepted: int  # those that it kept
+
+
+class Decoder:
+    """A verifier with its tokenizer and drafter. One decoder can be called from several threads."""
+
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, kernels: str) -> None:
+        self.engine, self.tokenizer = engine, tokenizer
+        self.kernels = kernels  # "native", "packed" or "plain"
+
+    def generate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
+        """One `Generation` for each source, in order. A source is a string, or token ids that are used as they are."""
+        resolved = self.engine.settings(settings)
+        return [self.result(row) for row in self.engine.generate(self.encode(sources, resolved), resolved)]
+
+    def stream(self, source: Source, **settings: Any) -> Iterator[str]:
+        """Yield text as each round ends. The pieces join to the text that `generate` returns."""
+        resolved = self.engine.settings(settings)
+        if self.tokenizer is None:
+            raise SpecDecError("This model has no tokenizer, so it has no text to stream. Use generate.")
+        return self._stream(self.engine.rows(self.encode([source], resolved), resolved), resolved, self.tokenizer)
+
+    def _stream(self, rows: list[Row], settings: Settings, tokenizer: Tokenizer) -> Iterator[str]:
+        sent = 0
+        for [row] in self.engine.rounds(rows, settings):
+            text = tokenizer.decode(row.tokens) if row.finish_reason else tokenizer.settled(row.tokens)
+            if len(text) > sent:
+                yield text[sent:]
+                sent = len(text)
+
+    def encode(
+        self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()
+    ) -> list[list[int]]:
+        """The token ids of all `sources`, checked before any is decoded. Messages call them by their `names`."""
+        if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
+            raise SpecDecError("generate takes a list of sources. For a single one, write generate([source]).")
+        sources = list(sources)
+        names = names or [f"Source {number}" for number in range(1, len(sources) + 1)]
+        texts = [settings.prefix + _text(text, name) for text, name in zip(sources, names, strict=True) if isinstance(text, str)]
+        if texts and self.tokenizer is None:
+            raise SpecDecError("This model's folder has no tokenizer. Add its files, or pass lists of token ids.")
+        tokenised = iter(self.tokenizer.encode(texts) if self.tokenizer else [])
+        encoded = [next(tokenised) if isinstance(source, str) else source for source in sources]
+        encoded_ids = [self._ids(source, name) for source, name in zip(encoded, names, strict=True)]
+
+        limit = self.engine.verifier.architecture.max_positions
+        long = [index for index, ids in enumerate(encoded_ids) if len(ids) > limit]
+        if long and not settings.truncate:
+            raise SpecDecError(
+                f"{names[long[0]]} has {len(encoded_ids[long[0]]):,} tokens, and this model reads at most {limit:,}. "
+                "Shorten it, or have it cut with truncate=True (decoding.truncate=true on the command line)."
+            )
+        if long:
+            log.warning("Cut %d of %d sources to the model's %d tokens.", len(long), len(sources), limit)
+        for index in long:
+            ids = encoded_ids[index]
+            closing = ids[-1:] if ids[-1] in self.engine.generation.eos else []
+            encoded_ids[index] = ids[: limit - len(closing)] + closing
+        return encoded_ids
+
+    def _ids(self, source: Any, name: str) -> list[int]:
+        try:
+            ids = list(map(operator.index, None if isinstance(source, bytes) else source))  # type: ignore[arg-type]
+        except TypeError:
+            raise SpecDecError(f"{name} is neither a string nor a list of token ids: {source!r:.60}") from None
+        vocab = self.engine.verifier.architecture.vocab_size
+        if not ids:
+            raise SpecDecError(f"{name} has no tokens. Give it at least one, such as EOS.")
+        if min(ids) < 0 or max(ids) >= vocab:
+            stray = next(token for token in ids if not 0 <= token < vocab)
+            raise SpecDecError(f"{name} holds the token id {stray}, and this model's are 0 to {vocab - 1}. Remove it.")
+        return ids
+
+    def result(self, row: Row) -> Generation:
+        assert row.finish_reason is not None
+        text = self.tokenizer.decode(row.tokens) if self.tokenizer else ""
+        return Generation(text, row.tokens, row.finish_reason, row.rounds, row.drafted, row.accepted)
+
+
+def _text(text: str, name: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise SpecDecError(f"{name} holds a lone surrogate, which is not text. Decode it as UTF-8.") from error
+    return text
+
+
+def load(
+    verifier: str | Path,
+    drafter: str | Path | None = None,
+    *,
+    device: str | torch.device = "auto",
+    precision: str = "exact",
+    drafter_precision: str = "auto",
+) -> Decoder:
+    """Load a verifier, and a drafter to speed it up.
+
+    verifier: a Hugging Face name or folder, or a folder that specdec wrote.
+    drafter: `None` for plain decoding, "copy" to draft from the source, or a model with the same vocabulary.
+    precision: "exact" is the checkpoint's own weights with float32 arithmetic. "int8", "float16" and
+        "bfloat16" are faster, and may change the output.
+    drafter_precision: the same choices, or "auto" for the fastest. Strict output never depends on it.
+    """
+    place = find_device(device)
+    kernels = choose_kernels(place)
+    precision = choose_precision(precision, kernels, place)
+    drafter_precision = choose_precision(drafter_precision, kernels, place, for_drafter=True)
+    folder = locate(verifier)
+    drafter_folder = None if drafter is None or drafter == "copy" else locate(drafter)
+
+    checkpoint, tokenizer = read_checkpoint(folder), read_tokenizer(folder)
+    if not isinstance(checkpoint.network, Transformer):
+        raise SpecDecError(f"{verifier} is a Spec-Drafter. Pass it as the drafter, beside its verifier.")
+    guesser: Drafter | None = CopyDrafter() if drafter == "copy" else None
+    if drafter_folder is not None:
+        small = read_checkpoint(drafter_folder)
+        if mismatch := _vocabulary_mismatch(checkpoint, tokenizer, small):
+            raise SpecDecError(
+                f"The drafter {drafter} has another vocabulary than the verifier {verifier}: {mismatch}. "
+                'Use a drafter that was made for this vocabulary, or "copy".'
+            )
+        guesser = drafter_for(tune(small.network, place, drafter_precision, kernels))
+    engine = Engine(tune(checkpoint.network, place, precision, kernels), checkpoint.generation, guesser)
+    engine.calibrate()
+    return Decoder(engine, tokenizer, kernels)
+
+
+def _vocabulary_mismatch(verifier: Checkpoint, tokenizer: Tokenizer | None, drafter: Checkpoint) -> str | None:
+    other = read_tokenizer(drafter.folder)
+    if tokenizer is None or other is None:  # then the sizes are all that there is to compare
+        sizes = [model.network.architecture.vocab_size for model in (drafter, verifier)]
+        return None if sizes[0] == sizes[1] else f"{sizes[0]:,} tokens against {sizes[1]:,}"
+    ours, theirs = tokenizer.vocabulary(), other.vocabulary()
+    # One may have tokens added after the other's last; all the ids that both use must mean the same.
+    smaller, larger = sorted((ours, theirs), key=len)
+    differing = sum(larger.get(token) != index for token, index in smaller.items())
+    return f"{differing:,} of {len(smaller):,} tokens have other ids" if differing else None

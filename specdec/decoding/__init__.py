@@ -1,0 +1,1 @@
+"""The round loop, drafters, rules and baselines. Token ids in, token ids out."""

@@ -1,0 +1,72 @@
+"""What a drafter must do. Exactness never rests on it: a wrong draft costs only time."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from specdec.decoding.job import Job
+from specdec.decoding.row import Draft, Row
+
+GoOn = Callable[[Draft], bool]
+
+
+class Drafting(Protocol):
+    """A drafter at work on one job. Whatever it caches lives here, so that jobs can run side by side."""
+
+    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+        """Guess up to `sizes[i]` tokens after those of `rows[i]`. It may not have seen the latest rounds.
+
+        With `go_on`, the draft carries confidences, and a drafter that pays for each token asks before the next.
+        """
+
+
+class Drafter(Protocol):
+    block_size: int  # for "auto" wherever the block size can change the output
+    largest_block: int  # the most that "auto" may try
+
+    def begin(self, job: Job) -> Drafting: ...
+
+    def seconds(self, rows: int, size: int) -> float:
+        """Roughly what drafting `size` tokens for `rows` rows takes on this machine, encoding aside."""
+
+
+def in_vocabulary(scores: Tensor, vocab_size: int) -> Tensor:
+    """A drafter's scores over the verifier's vocabulary. Tokens that it lacks get no probability."""
+    missing = vocab_size - scores.shape[-1]
+    return torch.nn.functional.pad(scores, (0, missing), value=-torch.inf) if missing else scores
+
+
+def draft_in_order(
+    scores_after: Callable[[list[list[int]], int], Tensor],
+    job: Job,
+    rows: list[Row],
+    sizes: list[int],
+    go_on: GoOn | None,
+) -> Draft:
+    """Choose a block token by token, under the job's constraints and by its rule.
+
+    `scores_after(blocks, n)` gives (rows, vocab) scores for position n, after the blocks so far.
+    """
+    draft = Draft([[] for _ in rows], [[] for _ in rows] if go_on else None)
+    distributions = []
+    wanted = [size > 0 for size in sizes]
+    for position in range(max(sizes)):
+        scores = in_vocabulary(scores_after(draft.blocks, position), job.vocab_size)
+        job.constraints.apply_after(scores, rows, draft.blocks)
+        tokens, distribution = job.rule.propose(scores, rows, wanted)
+        if distribution is not None:
+            distributions.append(distribution)
+        sureness = scores.softmax(-1).amax(-1).tolist() if go_on else []
+        for index, token in enumerate(tokens):
+            if wanted[index]:
+                draft.blocks[index].append(token)
+                if draft.confidence is not None:
+                    draft.confidence[index].append(sureness[index])
+                wanted[index] = token not in job.eos and position + 1 < sizes[index]
+        if not any(wanted) or (go_on and not go_on(draft)):
+            break
+    if distributions:
+        draft.distributions = torch.stack(distributions, dim=1)
+    return draft

@@ -1,0 +1,65 @@
+"""Drafting by copying from the source (aggressive decoding, Sun et al. 2021)."""
+
+from collections import defaultdict
+
+from specdec.decoding.drafters.base import GoOn
+from specdec.decoding.job import Job
+from specdec.decoding.row import Draft, Row, until_eos
+
+_LONGEST_MATCH = 10  # a longer match is no surer
+
+
+class CopyDrafter:
+    """Finds the longest end of the output that occurs in the source, and copies what follows it there."""
+
+    block_size = 8
+    largest_block = 32
+
+    def begin(self, job: Job) -> "_Drafting":
+        return _Drafting(job.eos)
+
+    def seconds(self, rows: int, size: int) -> float:
+        return 0.0
+
+
+class _Drafting:
+    def __init__(self, eos: frozenset[int]) -> None:
+        self.eos = eos
+        self.cursors: dict[Row, _Cursor] = {}
+
+    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+        self.cursors = {row: self.cursors.get(row) or _Cursor(row.source) for row in rows}
+        blocks, confidence = [], []
+        for row, size in zip(rows, sizes, strict=True):
+            start, matched = self.cursors[row].find(row.tokens)
+            block = until_eos(row.source[start : start + size], self.eos)
+            blocks.append(block)
+            # Each token that is accepted makes the match one longer for the next.
+            confidence.append([min(matched + n, _LONGEST_MATCH) / _LONGEST_MATCH for n in range(len(block))])
+        return Draft(blocks, confidence)
+
+
+class _Cursor:
+    """Follows one output through its source."""
+
+    def __init__(self, source: list[int]) -> None:
+        self.source = source
+        self.after: defaultdict[int, list[int]] = defaultdict(list)  # the places that follow each token
+        for place, token in enumerate(source[:-1], 1):
+            self.after[token].append(place)
+        self.lead = 0  # source place minus output place, at the last match
+
+    def find(self, output: list[int]) -> tuple[int, int]:
+        """Where to copy from, and how many tokens before that place match the end of `output`."""
+        expected = len(output) + self.lead
+        places = self.after.get(output[-1]) if output else None
+        if not places:
+            return expected, 0  # take it that the output has replaced as many tokens as it wrote
+        # Of equal matches, the nearest to where the last one was heading.
+        matched, _, place = max((self._match(output, place), -abs(place - expected), place) for place in places)
+        self.lead = place - len(output)
+        return place, matched
+
+    def _match(self, output: list[int], place: int) -> int:
+        most = min(len(output), place, _LONGEST_MATCH)
+        return next((n for n in range(1, most) if output[-1 - n] != self.source[place - 1 - n]), most)

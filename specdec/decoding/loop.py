@@ -1,0 +1,51 @@
+"""The round loop: draft, verify, accept, advance. Plain decoding is this loop with empty blocks."""
+
+from collections.abc import Iterable, Iterator
+
+from specdec.decoding.blocks import Blocks
+from specdec.decoding.drafters.base import Drafting
+from specdec.decoding.job import Job
+from specdec.decoding.row import Row
+from specdec.decoding.runner import Runner
+from specdec.models.transformer import Transformer
+
+
+def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Row], job: Job) -> Iterator[list[Row]]:
+    """Decode all `waiting` rows, and yield the batch after each round."""
+    verifier = Runner(network, job)
+    for rows in batches(waiting, job.batch_size):
+        draft = blocks.draft(rows)
+        scores = verifier.score_blocks(rows, draft.blocks)  # (rows, block + 1, vocab)
+        job.constraints.apply_within(scores, rows, draft.blocks)
+        verdicts = job.rule.verify(scores, rows, draft)
+        for row, block, (kept, token) in zip(rows, draft.blocks, verdicts, strict=True):
+            row.extend([*block[:kept], token], job.eos)
+            row.rounds += 1
+            row.drafted += len(block)
+            row.accepted += kept
+        blocks.learn(verdicts)
+        yield rows
+
+
+def run_unverified(drafting: Drafting, waiting: Iterable[Row], job: Job) -> Iterator[list[Row]]:
+    """The baseline with no verifier: the drafter's blocks are the output."""
+    for rows in batches(waiting, job.batch_size):
+        draft = drafting.draft(rows, [min(job.largest_block, row.limit - len(row.tokens)) for row in rows])
+        for row, block in zip(rows, draft.blocks, strict=True):
+            row.extend(block, job.eos)
+            row.rounds += 1
+        yield rows
+
+
+def batches(waiting: Iterable[Row], size: int) -> Iterator[list[Row]]:
+    """The unfinished rows for each round. A finished row gives its place to a waiting one, or else to the last."""
+    waiting = iter(waiting)
+    rows = [row for _, row in zip(range(size), waiting, strict=False)]
+    while rows:
+        yield rows
+        rows = list(rows)
+        for place in reversed(range(len(rows))):
+            if rows[place].finish_reason:
+                successor = next(waiting, None) or rows.pop()
+                if place < len(rows):
+                    rows[place] = successor

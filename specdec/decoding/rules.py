@@ -1,0 +1,63 @@
+"""Rules decide how much of a block to keep. Here are the two greedy ones; `sampling.py` has the third."""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from specdec.decoding.row import Draft, Row
+
+Verdict = tuple[int, int]  # how many drafted tokens are kept, and the verifier's own token after them
+
+
+class Rule(Protocol):
+    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[list[int], Tensor | None]:
+        """Choose a drafter's next token from its (rows, vocab) scores, for the rows that want one.
+
+        Also returns the distributions that they were drawn from, unless they were certain.
+        """
+
+    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+        """Judge each block by the verifier's (rows, block + 1, vocab) scores."""
+
+
+class Strict:
+    """Keep drafted tokens for as long as they are the verifier's best. This is exactly greedy decoding."""
+
+    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[list[int], Tensor | None]:
+        return best_tokens(scores), None
+
+    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+        verdicts = []
+        for block, best in zip(draft.blocks, best_tokens(scores), strict=True):
+            kept = next((n for n, token in enumerate(block) if token != best[n]), len(block))
+            verdicts.append((kept, best[kept]))
+        return verdicts
+
+
+class Relaxed(Strict):
+    """Spec-Verification: also keep a token that is among the top β, and within τ of the best."""
+
+    def __init__(self, beta: int, tau: float) -> None:
+        self.beta, self.tau = beta, tau
+
+    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+        # Scores differ as log-probabilities do, so there is no need to normalise them.
+        table: Any = scores.numpy() if scores.is_cpu else scores
+        verdicts = []
+        for row_scores, block, best in zip(table, draft.blocks, best_tokens(scores), strict=True):
+            failed = (n for n, token in enumerate(block) if not self._passes(row_scores[n], token, best[n]))
+            kept = next(failed, len(block))
+            verdicts.append((kept, best[kept]))
+        return verdicts
+
+    def _passes(self, scores: Any, token: int, best: int) -> bool:
+        if token == best:
+            return True
+        score = scores[token]
+        return bool(score > -torch.inf and scores[best] - score <= self.tau and (scores > score).sum() < self.beta)
+
+
+def best_tokens(scores: Tensor) -> list[Any]:
+    """The arg max over the last dimension, as nested lists. On a CPU NumPy's is several times faster."""
+    return scores.numpy().argmax(-1).tolist() if scores.is_cpu else scores.argmax(-1).tolist()

@@ -1,0 +1,1 @@
+"""Scores, timing and the report."""

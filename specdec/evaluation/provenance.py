@@ -1,0 +1,43 @@
+"""The hardware and software behind a measurement."""
+
+import os
+import platform
+import subprocess
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_PACKAGES = ("specdec", "torch", "transformers", "lightning", "sacrebleu", "rouge-score", "ctranslate2")
+
+
+def provenance(device: torch.device, kernels: str) -> dict[str, Any]:
+    hardware = {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        "processor": _processor(),
+        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "kernels": kernels,
+    }
+    versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
+    return {"hardware": hardware, "versions": {"python": platform.python_version(), **versions}, "commit": _commit()}
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().split("\n") if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def _commit() -> str | None:
+    """Of specdec's own checkout. An installed copy has none, even inside someone else's repository."""
+    checkout = Path(__file__).resolve().parents[2]
+    if not (checkout / ".git").exists():
+        return None
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
+    except (OSError, subprocess.CalledProcessError):
+        return None

@@ -1,0 +1,49 @@
+"""Keys and values for every layer, allocated once, with a length for each row."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_CLEARING_STEP = 32
+
+
+@dataclass
+class Cache:
+    """Holds a source's keys and values (the *memory*), or those of the target so far (the *past*).
+
+    Whatever lies beyond a row's length is masked, so rejecting tokens only lowers that length.
+    """
+
+    states: Tensor  # (layers, 2, rows, heads, capacity, head size)
+    lengths: list[int]
+    cleared: int = 0
+
+    def reserve(self, width: int) -> None:
+        """Make the first `width` columns usable.
+
+        A masked column still has to be finite, since 0 × NaN is NaN. Clearing on demand spares a short
+        output the cost of touching all the memory that the length limit allows for.
+        """
+        if width > self.cleared:
+            self.states[..., self.cleared : width + _CLEARING_STEP, :] = 0
+            self.cleared = width + _CLEARING_STEP
+
+    def put(self, rows: list[int], other: "Cache") -> None:
+        """Overwrite `rows` with the rows of `other`."""
+        width = other.states.shape[4]
+        self.reserve(width)
+        for index, row in enumerate(rows):
+            self.states[:, :, row, :, :width] = other.states[:, :, index]
+            self.lengths[row] = other.lengths[index]
+
+    def gather(self, origins: dict[int, int]) -> None:
+        """Give each row in `origins` what the row that it maps to holds now."""
+        moves = {row: origin for row, origin in origins.items() if row != origin}
+        if moves:
+            lengths = [self.lengths[origin] for origin in moves.values()]
+            used = self.states[..., : max(lengths), :]
+            rows, sources = torch.tensor([list(moves), list(moves.values())], device=used.device)
+            used.index_copy_(2, rows, used.index_select(2, sources))
+            for row, length in zip(moves, lengths, strict=True):
+                self.lengths[row] = length

@@ -1,0 +1,43 @@
+"""Choosing a device, and keeping its float32 arithmetic exact."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from specdec.errors import SpecDecError
+
+
+def find_device(name: str | torch.device) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).split("\n")[0][:200]
+        raise SpecDecError(f"Cannot use the device {name!r} ({reason}). Try device='auto' or 'cpu'.") from error
+
+
+@contextmanager
+def full_precision(device: torch.device) -> Iterator[None]:
+    """Turn off the autocasting and TF32 that the calling program may have on."""
+    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
+    if not tf32 and not torch.is_autocast_enabled(device.type):
+        yield
+        return
+    if tf32:
+        torch.backends.cuda.matmul.allow_tf32 = False
+    try:
+        with torch.autocast(device.type, enabled=False):
+            yield
+    finally:
+        if tf32:
+            torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def fast_bfloat16(device_type: str) -> bool:
+    """Whether this kind of device multiplies bfloat16 matrices much faster than float32 ones."""
+    if device_type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
+    return device_type == "cpu" and bool(capabilities.get("amx_bf16"))

@@ -1,0 +1,1 @@
+"""Hugging Face model families. Each picks an `Architecture` and maps weight names."""

@@ -1,0 +1,54 @@
+"""BART."""
+
+from typing import Any
+
+from torch import Tensor
+
+from specdec.models.architecture import Architecture
+from specdec.models.families.weights import Renamer, activation
+
+
+def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, dict[str, Tensor]]:
+    take = Renamer({name.removeprefix("model."): weight for name, weight in weights.items()})
+    tied = take.embeddings(
+        "lm_head.weight", "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+    )
+    output_bias = weights.get("final_logits_bias")
+    if output_bias is not None and output_bias.any():
+        take.ours["output.bias"] = output_bias.flatten()
+    architecture = Architecture(
+        vocab_size=config["vocab_size"],
+        width=config["d_model"],
+        heads=config["encoder_attention_heads"],
+        decoder_heads=config["decoder_attention_heads"],
+        feed_forward=config["encoder_ffn_dim"],
+        decoder_feed_forward=config["decoder_ffn_dim"],
+        encoder_layers=config["encoder_layers"],
+        decoder_layers=config["decoder_layers"],
+        activation=activation(config.get("activation_function", "gelu")),
+        positions="learned",
+        max_positions=config["max_position_embeddings"],
+        scale_embedding=config.get("scale_embedding", False),
+        embedding_norm=True,
+        tied_output=tied,
+        output_bias="output.bias" in take.ours,
+    )
+
+    memory = []
+    for side, depth in (("encoder", architecture.encoder_layers), ("decoder", architecture.decoder_layers)):
+        take.module(f"{side}_input.positions", f"{side}.embed_positions")
+        take.module(f"{side}_input.norm", f"{side}.layernorm_embedding")
+        for layer in (f"{side}.layers.{index}" for index in range(depth)):
+            take.module(f"{layer}.attention.norm", f"{layer}.self_attn_layer_norm")
+            take.module(f"{layer}.attention.input", *(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
+            take.module(f"{layer}.attention.output", f"{layer}.self_attn.out_proj")
+            if side == "decoder":
+                take.module(f"{layer}.cross_attention.norm", f"{layer}.encoder_attn_layer_norm")
+                take.module(f"{layer}.cross_attention.input", f"{layer}.encoder_attn.q_proj")
+                take.module(f"{layer}.cross_attention.output", f"{layer}.encoder_attn.out_proj")
+                memory += [f"{layer}.encoder_attn.{part}_proj" for part in "kv"]
+            take.module(f"{layer}.feed_forward.norm", f"{layer}.final_layer_norm")
+            take.module(f"{layer}.feed_forward.input", f"{layer}.fc1")
+            take.module(f"{layer}.feed_forward.output", f"{layer}.fc2")
+    take.module("memory", *memory)
+    return architecture, take.ours

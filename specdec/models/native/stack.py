@@ -1,0 +1,119 @@
+"""A stack of layers as one native call."""
+
+import ctypes
+from array import array
+
+import torch
+from torch import Tensor, nn
+
+from specdec.models.architecture import ACTIVATIONS
+from specdec.models.cache import Cache
+from specdec.models.layers import Attention, FeedForward
+from specdec.models.native.build import library
+from specdec.models.native.linear import LinearStruct, NativeLinear, address
+from specdec.models.stack import Stack, rows_per_source
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class _Norm(ctypes.Structure):
+    _fields_ = _fields(ctypes.c_void_p, "gain shift")
+
+
+class _Sublayer(ctypes.Structure):
+    _fields_ = _fields(_Norm, "norm") + _fields(LinearStruct, "input output")
+
+
+class _Stack(ctypes.Structure):
+    _fields_ = (
+        *_fields(ctypes.c_void_p, "sublayers"),
+        *_fields(_Norm, "last"),
+        *_fields(ctypes.c_void_p, "relative"),
+        *_fields(ctypes.c_int64, "reach depth width heads head_size cross causal pre_norm activation gated"),
+        *_fields(ctypes.c_double, "epsilon attention_scale"),
+    )
+
+
+class NativeStack(nn.Module):
+    """Stands in for a `Stack` whose linear layers are native already. For inference only."""
+
+    def __init__(self, stack: Stack) -> None:
+        super().__init__()
+        self._library = library()
+        self.stack = stack  # owns the weights that the structures point to
+        self.causal, shape = stack.causal, stack.architecture
+        parts = [part for part in stack.modules() if isinstance(part, Attention | FeedForward)]
+        self.cross = len(parts) == 3 * len(stack.layers)
+        self._sublayers = (_Sublayer * len(parts))(
+            *(_Sublayer(_norm(part.norm), _linear(part.input), _linear(part.output)) for part in parts)
+        )
+        relative = stack.relative
+        self._relative = None if relative is None else relative.weight.detach()[relative.buckets].T.contiguous()
+        self._struct = _Stack(
+            sublayers=ctypes.addressof(self._sublayers),
+            last=_norm(stack.norm),
+            relative=address(self._relative),
+            reach=shape.relative_distance,
+            depth=len(stack.layers),
+            width=shape.width,
+            heads=shape.heads,
+            head_size=shape.head_size,
+            cross=self.cross,
+            causal=self.causal,
+            pre_norm=shape.pre_norm,
+            activation=ACTIVATIONS.index(shape.activation),
+            gated=shape.gated,
+            epsilon=shape.norm_epsilon,
+            attention_scale=shape.attention_scale,
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        lengths: list[int] | None = None,
+        memory: Cache | None = None,
+        past: Cache | None = None,
+        each_layer: Tensor | None = None,
+        segments: None = None,
+    ) -> Tensor:
+        rows, tokens, _ = x.shape
+        # C checks nothing, so everything that it indexes by is checked here.
+        assert x.dtype == torch.float32 and x.is_cpu and segments is None and self.cross == (memory is not None)
+        x = x.clone(memory_format=torch.contiguous_format)
+        each_layer = None if each_layer is None else each_layer.expand_as(x).contiguous()
+        own = array("q", lengths or [tokens] * rows)
+        assert len(own) == rows and max(own) <= tokens
+        group, most_keys = 1, tokens
+        before, sources = array("q"), array("q")
+        if past is not None:
+            before.extend(past.lengths[:rows])
+            most_keys += max(before)
+            assert len(before) == rows and most_keys <= past.states.shape[4]
+        if memory is not None:
+            group = rows_per_source(memory, past)
+            sources.extend(memory.lengths[: rows // group])
+            most_keys = max(most_keys, *sources)
+            assert len(sources) * group == rows and max(sources) <= memory.states.shape[4]
+
+        # `Pass` in kernels.c is 64-bit words throughout, and an array of them is far quicker to fill than ctypes.
+        words = array("q", [x.data_ptr(), address(each_layer) or 0, own.buffer_info()[0]])
+        words.extend([*_cache(past, before), *_cache(memory, sources)])
+        words.extend([rows, tokens, group, most_keys, torch.get_num_threads()])
+        if self._library.specdec_stack(ctypes.addressof(self._struct), words.buffer_info()[0]):
+            raise MemoryError
+        return x
+
+
+def _cache(cache: Cache | None, lengths: array) -> tuple[int, ...]:
+    return (0,) * 7 if cache is None else (cache.states.data_ptr(), lengths.buffer_info()[0], *cache.states.stride()[:5])
+
+
+def _norm(norm: nn.Module | None) -> _Norm:
+    return _Norm(*(address(getattr(norm, name, None)) for name in ("weight", "bias")))
+
+
+def _linear(layer: nn.Module) -> LinearStruct:
+    assert isinstance(layer, NativeLinear)
+    return layer.struct

@@ -1,0 +1,61 @@
+"""The ways in which a network learns where a token stands."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from specdec.models.architecture import Architecture
+
+
+class AbsolutePositions(nn.Module):
+    """A learned or sinusoidal vector for each position."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.offset = architecture.position_offset
+        rows, width = architecture.max_positions + self.offset, architecture.width
+        if architecture.positions == "learned":
+            self.weight = nn.Parameter(torch.empty(rows, width))
+        else:
+            self.register_buffer("weight", _sinusoids(rows, width), persistent=False)
+
+    def forward(self, positions: Tensor) -> Tensor:
+        # Only padding and surplus masks stand past the end of the table, and nothing reads their output.
+        rows = (positions + self.offset).clamp_(max=self.weight.shape[0] - 1)
+        return nn.functional.embedding(rows, self.weight)
+
+
+def _sinusoids(rows: int, width: int) -> Tensor:
+    """fairseq's table: all the sines, then all the cosines."""
+    half = width // 2
+    frequencies = torch.exp(torch.arange(half, device="cpu") * -(math.log(10_000) / max(half - 1, 1)))
+    angles = torch.arange(rows, device="cpu")[:, None] * frequencies
+    return nn.functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
+
+
+class RelativeBias(nn.Module):
+    """T5's score bias, learned for each head and each bucket of distances from query to key."""
+
+    buckets: Tensor
+
+    def __init__(self, architecture: Architecture, causal: bool) -> None:
+        super().__init__()
+        self.reach = architecture.relative_distance  # all greater distances share its bucket
+        self.weight = nn.Parameter(torch.empty(architecture.relative_buckets, architecture.heads))
+        self.register_buffer("buckets", _buckets(architecture.relative_buckets, self.reach, causal), False)
+
+    def forward(self, distances: Tensor) -> Tensor:
+        """(rows, queries, keys) of key position minus query position -> (rows, heads, queries, keys)."""
+        return self.weight[self.buckets[distances.clamp(-self.reach, self.reach) + self.reach]].movedim(-1, 1)
+
+
+def _buckets(count: int, reach: int, causal: bool) -> Tensor:
+    """The bucket of each distance from -reach to reach: one each when near, logarithmic beyond."""
+    signed = torch.arange(-reach, reach + 1, device="cpu")
+    per_side = count if causal else count // 2
+    distance = (-signed).clamp(min=0) if causal else signed.abs()
+    near = per_side // 2
+    far = near + (torch.log(distance.clamp(min=1) / near) / math.log(reach / near) * (per_side - near)).long()
+    bucket = torch.where(distance < near, distance, far.clamp(max=per_side - 1))
+    return bucket if causal else bucket + per_side * (signed > 0)

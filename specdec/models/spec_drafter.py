@@ -1,0 +1,68 @@
+"""The Spec-Drafter: it reads the accepted prefix and k masks, and predicts all k tokens at once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from specdec.models.architecture import Architecture
+from specdec.models.cache import Cache
+from specdec.models.transformer import EncoderDecoder
+
+MASK = 3  # the unknown word, in specdec's vocabularies as in fairseq's
+
+
+class Layout(NamedTuple):
+    """Where each of (rows, tokens) stands when training packs several prefixes, each with its masks, in a row."""
+
+    segments: Tensor  # which example; padding has a number of its own
+    positions: Tensor  # within the example
+    offsets: Tensor  # from the example's first mask
+
+
+class SpecDrafter(EncoderDecoder):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        assert architecture.block_size is not None
+        self.block_size = architecture.block_size
+        width = architecture.width
+        self.copy_query = nn.Linear(width, width, bias=False) if architecture.copy_source else None
+        self.block_positions = nn.Embedding(2 * self.block_size, width) if architecture.block_positions else None
+
+    def initialise(self) -> None:
+        super().initialise()
+        if self.block_positions is not None:  # a little weaker than a token's embedding
+            nn.init.normal_(self.block_positions.weight, std=0.5 if self.architecture.scale_embedding else 0.01)
+
+    def decode(self, tokens: Tensor, layout: list[int] | Layout, source: Tensor | None, memory: Cache) -> Tensor:
+        """(rows, tokens) of prefix and masks -> (rows, tokens, width). A mask predicts its own position.
+
+        Attention runs both ways, so nothing here can be cached between rounds. With one example a row, `layout`
+        is just their lengths. `source` is read only under `copy_source`.
+        """
+        if isinstance(layout, Layout):
+            lengths, (segments, positions, offsets) = None, layout
+        else:
+            lengths, segments, positions = layout, None, torch.arange(tokens.shape[1], device=tokens.device)
+            offsets = positions + torch.tensor([[self.block_size - n] for n in lengths], device=tokens.device)
+        table = self.decoder_input.positions
+        where = None if table is None else table(positions)
+
+        embedded = self.embed(tokens)
+        if self.copy_query is not None:
+            assert source is not None and where is not None
+            copied = self._copy(self.copy_query(where), source, memory.lengths[: len(tokens)])
+            embedded = torch.where((tokens == MASK)[..., None], copied, embedded)
+        every_layer = self.architecture.positions_every_layer
+        x = self.decoder_input(embedded, None if every_layer else where)
+        if self.block_positions is not None:
+            x = x + self.block_positions((offsets + self.block_size).clamp_(0, 2 * self.block_size - 1))
+        return self.decoder(x, lengths, memory, each_layer=where if every_layer else None, segments=segments)
+
+    def _copy(self, queries: Tensor, source: Tensor, lengths: list[int]) -> Tensor:
+        """A weighted mean of the source's raw embeddings for each query: one head, scores not scaled."""
+        values = self.embed(source)
+        scores = queries @ (values + self.encoder_input.locate(source)).mT  # (rows, tokens, source)
+        columns = torch.arange(source.shape[1], device=source.device)
+        padding = columns >= torch.tensor(lengths, device=source.device).view(-1, 1, 1)
+        return scores.masked_fill(padding, -torch.inf).softmax(-1) @ values

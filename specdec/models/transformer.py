@@ -1,0 +1,118 @@
+"""The encoder-decoder Transformer. The same modules train and decode."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from specdec.models.architecture import Architecture
+from specdec.models.cache import Cache
+from specdec.models.layers import make_norm
+from specdec.models.positions import AbsolutePositions, RelativeBias
+from specdec.models.stack import Stack
+
+
+class Input(nn.Module):
+    """What the encoder or the decoder does to token embeddings before its first layer."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.scale = architecture.width**0.5 if architecture.scale_embedding else 1.0
+        self.dropout = architecture.embedding_dropout
+        self.positions = None if architecture.positions == "relative" else AbsolutePositions(architecture)
+        self.norm = make_norm(architecture) if architecture.embedding_norm else None
+
+    def locate(self, tokens: Tensor, starts: list[int] | None = None) -> Tensor | None:
+        """Position vectors for (rows, tokens) that begin at `starts`, if this network has any."""
+        if self.positions is None:
+            return None
+        positions = torch.arange(tokens.shape[1], device=tokens.device)
+        if starts is not None:
+            positions = positions + torch.tensor(starts, device=tokens.device)[:, None]
+        return self.positions(positions)
+
+    def forward(self, embedded: Tensor, where: Tensor | None) -> Tensor:
+        x = embedded * self.scale if where is None else torch.add(where, embedded, alpha=self.scale)
+        if self.norm is not None:
+            x = self.norm(x)
+        return nn.functional.dropout(x, self.dropout) if self.training else x
+
+
+class EncoderDecoder(nn.Module):
+    """The parts that the autoregressive Transformer and the Spec-Drafter have in common."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        self.architecture = architecture
+        decoder = architecture.for_decoder()
+        width, depth = architecture.width, architecture.decoder_layers
+        self._cache_shape = (depth, 2, decoder.heads, decoder.head_size)
+
+        self.embedding = nn.Parameter(torch.empty(architecture.vocab_size, width))
+        self.encoder_input = Input(architecture)
+        self.encoder = Stack(architecture, architecture.encoder_layers, causal=False, cross=False)
+        # The cross-attention keys and values of all decoder layers, in one product.
+        self.memory = nn.Linear(width, depth * 2 * decoder.heads * decoder.head_size, architecture.bias)
+        self.decoder_input = Input(architecture)
+        self.decoder = Stack(decoder, depth, causal=architecture.block_size is None, cross=True)
+        self.output = nn.Linear(width, architecture.vocab_size, architecture.output_bias)
+        self.tie_output()
+        self.dtype = torch.float32  # of the arithmetic; weights may be held in fewer bits
+
+    def tie_output(self) -> None:
+        if self.architecture.tied_output:
+            self.output.weight = self.embedding
+
+    def initialise(self) -> None:
+        """Draw weights to train from: fairseq's scheme with scaled embeddings, else BERT's."""
+        scaled = self.architecture.scale_embedding
+        for module in self.modules():
+            if isinstance(module, nn.Linear):
+                if scaled:
+                    nn.init.xavier_uniform_(module.weight)
+                else:
+                    nn.init.normal_(module.weight, std=0.02)
+                if module.bias is not None:
+                    nn.init.zeros_(module.bias)
+            elif isinstance(module, AbsolutePositions | RelativeBias):
+                for table in module.parameters():
+                    nn.init.normal_(table, std=0.02)
+        nn.init.normal_(self.embedding, std=self.architecture.width**-0.5 if scaled else 0.02)
+
+    @property
+    def device(self) -> torch.device:
+        return self.embedding.device
+
+    def pad(self, sequences: Sequence[Sequence[int]]) -> Tensor:
+        """(rows, longest) on this network's device. Lengths mask the padding, so its id does not matter."""
+        width = max(map(len, sequences))
+        return torch.tensor([[*ids, *[0] * (width - len(ids))] for ids in sequences], device=self.device)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return nn.functional.embedding(tokens, self.embedding).to(self.dtype)
+
+    def encode(self, source: Tensor, lengths: list[int]) -> Cache:
+        """(rows, source) -> the keys and values that the decoder's layers attend to."""
+        x = self.encoder_input(self.embed(source), self.encoder_input.locate(source))
+        states = self.memory(self.encoder(x, lengths)).unflatten(-1, self._cache_shape)
+        return Cache(states.permute(2, 3, 0, 4, 1, 5), list(lengths), cleared=source.shape[1])
+
+    def new_cache(self, rows: int, capacity: int) -> Cache:
+        depth, _, heads, head_size = self._cache_shape
+        states = torch.empty(depth, 2, rows, heads, capacity, head_size, dtype=self.dtype, device=self.device)
+        return Cache(states, [0] * rows)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """(..., width) -> (..., vocab) in float32. Apart from the decoder, so that it runs only where needed."""
+        scale = self.architecture.output_scale
+        return self.output(hidden if scale == 1 else hidden * scale).float()
+
+
+class Transformer(EncoderDecoder):
+    """Autoregressive: any verifier, and the small models that draft for one."""
+
+    def decode(self, tokens: Tensor, memory: Cache, past: Cache | None = None) -> Tensor:
+        """(rows, tokens) -> (rows, tokens, width). With `past`, each row goes on from its length there."""
+        starts = None if past is None else past.lengths[: tokens.shape[0]]
+        x = self.decoder_input(self.embed(tokens), self.decoder_input.locate(tokens, starts))
+        return self.decoder(x, memory=memory, past=past)

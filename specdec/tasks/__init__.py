@@ -1,0 +1,1 @@
+"""One short file a task. Each wires the folders below it together."""

@@ -1,0 +1,87 @@
+"""Training the Spec-Drafter, validated by the tokens a round that it really gets."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from specdec.data.batching import Batch
+from specdec.data.datamodule import Example
+from specdec.decoding.drafters.spec import BlockDrafter
+from specdec.decoding.engine import Engine
+from specdec.errors import SpecDecError
+from specdec.models.checkpoint import GenerationConfig
+from specdec.models.spec_drafter import SpecDrafter
+from specdec.models.transformer import Transformer
+from specdec.training.glancing import Blocks, draw_prefix_lengths, glance, mask_blocks
+from specdec.training.module import Optimisation, Seq2SeqModule
+
+
+@dataclass(frozen=True)
+class Masking:
+    prefixes: int  # drawn from each sentence
+    glance_start: float  # the share of wrong predictions that is revealed, at the first step and the last
+    glance_end: float
+    decay: float  # each position of a block weighs this much of the one before
+
+    def __post_init__(self) -> None:
+        if self.prefixes < 1 or self.decay <= 0 or not (0 <= self.glance_start < 1 and 0 <= self.glance_end < 1):
+            raise SpecDecError("masking needs prefixes of 1 or more, a decay above 0, and glancing ratios in [0, 1).")
+
+
+class DrafterModule(Seq2SeqModule):
+    network: SpecDrafter
+
+    def __init__(
+        self,
+        network: SpecDrafter,
+        optimisation: Optimisation,
+        masking: Masking,
+        verifier: Transformer,
+        generation: GenerationConfig,
+    ) -> None:
+        super().__init__(network, optimisation)
+        self.masking = masking
+        # Inside the engine the verifier is no submodule: it is not saved, optimised or put in training mode.
+        self.engine = Engine(verifier, generation, BlockDrafter(network))
+
+    @property
+    def glancing_ratio(self) -> float:
+        progress = self.global_step / max(self.trainer.max_steps, 1)
+        return self.masking.glance_start + (self.masking.glance_end - self.masking.glance_start) * progress
+
+    def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        network, source = self.network, batch["source"]
+        memory = network.encode(source, batch["source_lengths"])
+        prefix_lengths = draw_prefix_lengths(batch["target_lengths"], self.masking.prefixes)
+        blocks = mask_blocks(batch["target"], batch["target_lengths"], prefix_lengths, network.block_size)
+
+        def at_masks(blocks: Blocks) -> Tensor:
+            return network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked]
+
+        if ratio := self.glancing_ratio:
+            # Both passes start from this random state, so they share their dropout masks.
+            dropout = int(torch.randint(2**62, (), device="cpu"))
+            torch.manual_seed(dropout)
+            with torch.no_grad():
+                predictions = network.logits(at_masks(blocks)).max(-1).indices
+            torch.clear_autocast_cache()  # weights cast without gradients must not be used again with them
+            blocks = glance(blocks, predictions, ratio)
+            torch.manual_seed(dropout)
+
+        weights = self.masking.decay ** blocks.layout.offsets[blocks.masked].float()
+        return (self.token_losses(at_masks(blocks), blocks.labels[blocks.masked]) * weights).sum(), weights.sum()
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self.log("train/glancing_ratio", self.glancing_ratio)
+
+    def on_validation_start(self) -> None:
+        self.engine.verifier.to(self.device)
+
+    def count(self, examples: list[Example]) -> list[int]:
+        rows = self.decode(self.engine, examples, self.network.block_size)
+        return [sum(len(row.tokens) for row in rows), sum(row.rounds for row in rows)]
+
+    def scores(self, counts: list[int]) -> dict[str, float]:
+        tokens, rounds = counts
+        return {"tokens_per_round": tokens / rounds}

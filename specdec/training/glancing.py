@@ -1,0 +1,54 @@
+"""The Spec-Drafter's training examples: prefixes followed by masks, and glancing (GLAT) at what they hide."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specdec.models.spec_drafter import MASK, Layout
+
+
+class Blocks(NamedTuple):
+    """Several examples of one sentence packed in a row, so that they share its encoding. All are (rows, tokens)."""
+
+    tokens: Tensor  # each example's prefix, then its masks
+    labels: Tensor
+    layout: Layout
+    masked: Tensor  # true at the masks that have a label: up to and including EOS
+
+
+def draw_prefix_lengths(target_lengths: Tensor, count: int) -> Tensor:
+    """(rows, count) lengths, together uniform over each sentence.
+
+    One falls in each of `count` equal stretches, and neighbours mirror each other. That keeps their sum, and so
+    the width of a packed row, nearly constant: little of a batch is padding.
+    """
+    stretch = torch.arange(count, device=target_lengths.device)
+    within = torch.rand(len(target_lengths), (count + 1) // 2, device=target_lengths.device)[:, stretch // 2]
+    share = (stretch + torch.where(stretch % 2 == 0, within, 1 - within)) / count
+    return torch.minimum((share * target_lengths[:, None]).long(), target_lengths[:, None] - 1)
+
+
+def mask_blocks(target: Tensor, target_lengths: Tensor, prefix_lengths: Tensor, block_size: int) -> Blocks:
+    rows, count = prefix_lengths.shape
+    ends = (prefix_lengths + block_size).cumsum(1)
+    columns = torch.arange(int(ends.max()), device=target.device).repeat(rows, 1)
+    segments = torch.searchsorted(ends, columns, right=True)
+    example = segments.clamp(max=count - 1)
+    offsets = columns - ends.gather(1, example) + block_size
+    positions = offsets + prefix_lengths.gather(1, example)
+    labels = target.gather(1, positions.clamp(max=target.shape[1] - 1))
+    masked = (offsets >= 0) & (segments < count) & (positions < target_lengths[:, None])
+    return Blocks(labels.masked_fill(offsets >= 0, MASK), labels, Layout(segments, positions, offsets), masked)
+
+
+def glance(blocks: Blocks, predictions: Tensor, ratio: float) -> Blocks:
+    """Reveal floor(wrong × ratio) of each block's tokens at random, given the `predictions` at its masks."""
+    wrong = torch.zeros_like(blocks.masked).masked_scatter(blocks.masked, predictions != blocks.labels[blocks.masked])
+    segments = blocks.layout.segments
+    together = segments[:, :, None] == segments[:, None, :]  # (rows, tokens, tokens)
+    quota = ((together & wrong[:, None, :]).sum(-1) * ratio).floor()
+    lots = torch.rand(blocks.masked.shape, device=wrong.device).masked_fill(~blocks.masked, 2)
+    rank = (together & (lots[:, None, :] < lots[:, :, None])).sum(-1)
+    revealed = blocks.masked & (rank < quota)
+    return blocks._replace(tokens=torch.where(revealed, blocks.labels, blocks.tokens), masked=blocks.masked & ~revealed)

@@ -20,13 +20,14 @@ distill:
 masking:
   prefixes: 4
   glance_start: 0.3
-  glance_end: 0.1
+  glance_end: 0.0
   decay: 0.7
 data:
   batch_tokens: 600
 optimisation:
-  learning_rate: 2e-3
-  warmup_steps: 200
+  optimiser: muon
+  learning_rate: 4e-3
+  warmup_steps: 50
   schedule: linear
 trainer:
-  max_steps: 8000
+  max_steps: 6000

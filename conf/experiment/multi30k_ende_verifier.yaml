@@ -7,9 +7,11 @@ defaults:
 name: multi30k_ende_verifier
 task: train
 optimisation:
-  learning_rate: 2e-3
-  warmup_steps: 300
+  optimiser: muon
+  learning_rate: 5e-3
+  warmup_steps: 100
   schedule: linear
   weight_decay: 0.1
 trainer:
-  max_steps: 4000
+  max_steps: 2600
+  val_check_interval: 500

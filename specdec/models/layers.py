@@ -56,9 +56,11 @@ class Attention(nn.Module):
             if columns is not None:
                 states.scatter_(3, columns[None, :, None, :, None].expand_as(parts[1:]), parts[1:])
             query, (key, value) = parts[0], states
-        if self.training and x.is_cpu:  # the fused kernel's backward pass is many times slower on short rows
-            scores = query @ key.mT
-            mixed = torch.add(bias.to(scores.dtype), scores, alpha=self.scale).softmax(-1) @ value
+        if self.training and x.is_cpu:
+            # On short rows the fused kernel's backward pass is many times slower, and so is bfloat16.
+            with torch.autocast("cpu", enabled=False):
+                scores = torch.add(bias, query.float() @ key.float().mT, alpha=self.scale)
+                mixed = scores.softmax(-1) @ value.float()
         else:
             mixed = functional.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
         return self.output(mixed.transpose(1, 2).reshape(*x.shape[:2], -1))

@@ -59,7 +59,8 @@ class DrafterModule(Seq2SeqModule):
         def at_masks(blocks: Blocks) -> Tensor:
             return network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked]
 
-        if ratio := self.glancing_ratio:
+        ratio = self.glancing_ratio
+        if ratio * network.block_size >= 1:  # or else even a block that is all wrong reveals nothing
             # Both passes start from this random state, so they share their dropout masks.
             dropout = int(torch.randint(2**62, (), device="cpu"))
             torch.manual_seed(dropout)

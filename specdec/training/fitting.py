@@ -1,6 +1,7 @@
 """Setting up Lightning's Trainer for an endless stream of batches, and running it."""
 
 import logging
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -55,6 +56,8 @@ def make_trainer(options: dict[str, Any], logger: Logger, checkpoint: Path, chec
 
 def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, checkpoint: Path) -> dict[str, float]:
     """Train, from `checkpoint` if it exists. Returns the validation scores of the final weights."""
+    # oneDNN compiles a bfloat16 kernel for each shape, and token-count batches have more shapes than it keeps.
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
     resume = checkpoint.exists()
     if resume:
         log.info("Resuming from %s", checkpoint)

@@ -1,0 +1,54 @@
+import logging
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from specdec.errors import SpecDecError
+from specdec.models.native import build
+from specdec.models.tuning import choose_kernels
+
+SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPECDEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("SPECDEC_DATA", "SPECDEC_KERNELS"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _restore_globals():
+    """The command line sets the process's threads and takes over the package's logger."""
+    threads, logger = torch.get_num_threads(), logging.getLogger("specdec")
+    logger.handlers, logger.propagate = [], True
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(params=["native", "native-avx2", "packed", "plain"])
+def kernels(request, monkeypatch):
+    """Each set of kernels that this machine can run."""
+    name, _, narrower = request.param.partition("-")
+    if narrower:
+        if len(build.instruction_flags()) <= len(build._AVX2):
+            pytest.skip("AVX2 is this processor's widest, if it has it")
+        monkeypatch.setattr(build, "instruction_flags", lambda: build._AVX2)
+    monkeypatch.setenv("SPECDEC_KERNELS", name)
+    try:
+        return choose_kernels(torch.device("cpu"))
+    except SpecDecError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("the real corpora in ../shared/data are absent")
+    return SHARED

@@ -1,0 +1,135 @@
+"""The automatic block size, against stated costs and a clock that only the drafter moves."""
+
+import itertools
+import types
+
+import pytest
+
+from specdec.decoding import auto
+from specdec.decoding.costs import PassCost
+from specdec.decoding.engine import drafter_for
+from specdec.decoding.row import Draft
+from tests import tiny
+
+LENGTH = 60
+SOURCES = [list(source) for source in dict.fromkeys(map(tuple, tiny.sources(40)))][:32]
+SETTINGS = {"min_new_tokens": LENGTH, "max_new_tokens": LENGTH}
+
+
+class Machine:
+    """A verifier pass takes a second for up to `free` tokens, and in proportion beyond."""
+
+    def __init__(self, free):
+        self.free = free
+
+    def seconds(self, rows, width):
+        return max(1.0, rows * width / self.free)
+
+
+class Stepper:
+    """Drafts a token a step, right or wrong on command, and moves the clock by what it says that it costs."""
+
+    block_size, largest_block = 4, 16
+
+    def __init__(self, outputs, step):
+        self.outputs, self.step, self.right, self.confidence, self.now = outputs, step, True, 0.95, 0.0
+
+    def begin(self, job):
+        return self
+
+    def seconds(self, rows, size):
+        return self.step * size
+
+    def draft(self, rows, sizes, go_on=None):
+        for width in range(1, max(sizes) + 1):
+            self.now += self.step
+            rests = [self.outputs[tuple(row.source)][len(row.tokens) :] for row in rows]
+            blocks = [rest[: min(width, size)] for rest, size in zip(rests, sizes, strict=True)]
+            blocks = blocks if self.right else [[int(token == 0) for token in block] for block in blocks]
+            draft = Draft(blocks, [[self.confidence] * len(block) for block in blocks])
+            if width < max(sizes) and go_on and not go_on(draft):
+                break
+        return draft
+
+
+@pytest.fixture(scope="module")
+def outputs():
+    return dict(zip(map(tuple, SOURCES), tiny.tokens(tiny.engine(), SOURCES, **SETTINGS), strict=True))
+
+
+@pytest.fixture
+def setup(outputs, monkeypatch):
+    def make(free=8, step=0.1):
+        drafter = Stepper(outputs, step)
+        engine = tiny.engine(drafter=drafter)
+        engine.cost = Machine(free)
+        monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: drafter.now))
+        return engine, drafter
+
+    return make
+
+
+def run(engine, sources, **settings):
+    rows = tiny.decode(engine, sources, **SETTINGS | {"batch_size": 1} | settings)
+    return types.SimpleNamespace(**{key: sum(getattr(row, key) for row in rows) for key in ("rounds", "drafted")})
+
+
+def test_a_good_drafter_fills_the_block_that_is_free(setup):
+    engine, _ = setup(free=8, step=0.02)
+    run(engine, SOURCES[:4])
+    counts = run(engine, SOURCES[:4])
+    assert counts.drafted / counts.rounds > 6
+
+
+def test_a_useless_but_confident_drafter_costs_under_five_percent(setup):
+    engine, drafter = setup(step=0.2)
+    drafter.right = False
+    counts = run(engine, SOURCES[:12])
+    assert drafter.now < 0.05 * counts.rounds
+
+
+def test_a_drafter_that_was_given_up_is_tried_again(setup):
+    engine, drafter = setup()
+    drafter.right = False
+    run(engine, SOURCES[:2])
+    drafter.right = True
+    run(engine, SOURCES[:10])
+    assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
+
+
+def test_nothing_is_drafted_when_the_batch_already_fills_the_machine(setup):
+    engine, _ = setup(free=8)
+    counts = run(engine, SOURCES, batch_size=32)
+    assert counts.drafted < 0.05 * counts.rounds
+
+
+@pytest.mark.parametrize("settings", [{"beta": 2, "tau": 0.0}, {"do_sample": True, "seed": 1, "top_k": 1}])
+def test_auto_is_a_constant_wherever_it_could_change_the_output(setup, settings):
+    engine, drafter = setup(free=1, step=100)
+    assert run(engine, SOURCES[:2], **settings).rounds == 2 * LENGTH / (drafter.block_size + 1)
+
+
+def test_under_sampling_a_blocks_length_is_settled_before_its_tokens_are_drawn(setup, monkeypatch):
+    engine, drafter = setup()
+    calls, draft = [], drafter.draft
+    monkeypatch.setattr(drafter, "draft", lambda rows, sizes, go_on: calls.append((sum(sizes), go_on)) or draft(rows, sizes))
+    counts = run(engine, SOURCES[:2], do_sample=True, top_k=1)
+    assert {go_on for _, go_on in calls} == {None}
+    assert counts.drafted == sum(size for size, _ in calls) > 0
+
+
+def test_a_drafter_catches_up_on_the_rounds_that_it_sat_out(monkeypatch):
+    turns = itertools.cycle([True] + [False] * 7)
+    draft = auto.AutoBlocks.draft
+    monkeypatch.setattr(auto.AutoBlocks, "_best_size", lambda self, rows: (0.0, 3))
+    monkeypatch.setattr(auto.AutoBlocks, "learn", lambda self, verdicts: None)
+    monkeypatch.setattr(auto.AutoBlocks, "draft", lambda self, rows: draft(self, rows) if next(turns) else Draft([[]] * len(rows)))
+    rows = tiny.decode(tiny.engine(drafter=drafter_for(tiny.network())), SOURCES, batch_size=3, max_new_tokens=40)
+    assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
+
+
+def test_measured_costs_never_fall_with_the_size_of_a_pass():
+    cost = PassCost(tiny.network())
+    seconds = [cost.seconds(rows, 3) for rows in (1, 2, 5, 64, 5000)]
+    assert seconds == sorted(seconds)
+    assert seconds[0] > 0

@@ -1,0 +1,37 @@
+import pytest
+
+from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.engine import drafter_for
+from specdec.decoding.row import Row
+from specdec.decoding.settings import Settings
+from specdec.models.spec_drafter import MASK
+from tests import tiny
+
+
+def begin(drafter, row):
+    return drafter.begin(tiny.engine(drafter=drafter)._job([row], Settings(block_size=4)))
+
+
+@pytest.mark.parametrize(
+    ("output", "block"),
+    [
+        ([], [5, 6, 7]),
+        ([9, 6], [8, 4, 2]),  # the longer match wins over the earlier
+        ([30, 6], [7, 9, 6]),  # of equal matches, the nearer
+        ([5, 30], [7, 9, 6]),  # after a word that is not in the source: as if it replaced one
+        ([8, 4], [2]),
+    ],
+)
+def test_copying_goes_on_after_the_longest_match(output, block):
+    row = Row([5, 6, 7, 9, 6, 8, 4, 2], 50, tokens=output)
+    assert begin(CopyDrafter(), row).draft([row], [3]).blocks == [block]
+
+
+def test_a_spec_drafter_always_sees_the_masks_that_it_was_trained_with(monkeypatch):
+    network, row, seen = tiny.network(block_size=4), Row([5, 6, 2], 50, tokens=[7, 8]), []
+    decode = network.decode
+    monkeypatch.setattr(network, "decode", lambda tokens, *rest: seen.append(tokens.tolist()) or decode(tokens, *rest))
+    drafting = begin(drafter_for(network.requires_grad_(False)), row)
+    [short], [long] = drafting.draft([row], [2]).blocks, drafting.draft([row], [9]).blocks
+    assert seen == [[[7, 8, MASK, MASK, MASK, MASK]]] * 2
+    assert (short, len(long)) == (long[:2], 4)

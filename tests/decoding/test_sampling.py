@@ -1,0 +1,119 @@
+"""Whole sampled sequences follow the verifier's exact distribution, whatever the drafter."""
+
+import math
+from collections import Counter
+
+import pytest
+import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.engine import drafter_for
+from specdec.decoding.sampling import Sampling, draw
+from tests import tiny
+from tests.tiny import EOS
+
+SOURCE, VOCAB, LENGTH, SAMPLES = [4, 0, 1, 3, EOS], 5, 4, 4000
+SHAPED = {"temperature": 1.4, "top_k": 4, "top_p": 0.93}
+DRAFTERS = {
+    "none": lambda: None,
+    "autoregressive": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB)),
+    "trimmed": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB - 1)),
+    "spec": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB, block_size=3)),
+    "copy": CopyDrafter,
+}
+
+
+def verifier():
+    return tiny.network(2, vocab_size=VOCAB)
+
+
+def warped(scores, temperature=1.0, top_k=None, top_p=None):
+    warpers = [TemperatureLogitsWarper(temperature)]
+    warpers += [kind(value) for kind, value in ((TopKLogitsWarper, top_k), (TopPLogitsWarper, top_p)) if value]
+    for warper in warpers:
+        scores = warper(None, scores)
+    return scores.softmax(-1)
+
+
+def exact_distribution(shaping, output=(), chance=1.0, network=None):
+    if len(output) == LENGTH or EOS in output:
+        return {output: chance}
+    network = network or verifier()
+    step = warped(tiny.naive_scores(network, SOURCE, output)[-1:], **shaping)[0].tolist()
+    branches = (exact_distribution(shaping, (*output, token), chance * p, network) for token, p in enumerate(step) if p)
+    return {sequence: p for branch in branches for sequence, p in branch.items()}
+
+
+def sample(drafter, **settings):
+    settings = {"do_sample": True, "seed": 0, "max_new_tokens": LENGTH, "batch_size": 500} | settings
+    return tiny.decode(tiny.engine(verifier(), drafter), [SOURCE] * SAMPLES, **settings)
+
+
+def p_value(rows, exact):
+    """Of Pearson's chi-square test. Sequences expected under five times share one cell."""
+    counts = Counter(tuple(row.tokens) for row in rows)
+    if not set(counts) <= set(exact):
+        return 0.0
+    cells = [(counts[sequence], SAMPLES * p) for sequence, p in exact.items()]
+    rare = [cell for cell in cells if cell[1] < 5]
+    cells = [cell for cell in cells if cell[1] >= 5] + ([tuple(map(sum, zip(*rare, strict=True)))] if rare else [])
+    assert len(cells) > 15
+    statistic = sum((seen - expected) ** 2 / expected for seen, expected in cells)
+    return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)))
+
+
+@pytest.mark.parametrize("shaping", [{}, SHAPED])
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_samples_follow_the_verifier_with_a_drafter_that_mostly_disagrees(name, shaping):
+    rows = sample(DRAFTERS[name](), **shaping)
+    assert p_value(rows, exact_distribution(shaping)) > 0.001
+    if name != "none":
+        assert 0 < sum(row.accepted for row in rows) < 0.5 * sum(row.drafted for row in rows)
+
+
+@pytest.mark.parametrize("name", ["autoregressive", "copy"])
+def test_that_test_fails_when_the_correction_is_broken(name, monkeypatch):
+    monkeypatch.setattr(Sampling, "correction", lambda self, p, q: p)
+    assert p_value(sample(DRAFTERS[name]()), exact_distribution({})) < 1e-9
+
+
+def test_lenience_keeps_more_and_bounds_how_much_likelier_a_token_gets():
+    exact, lenient = (sample(DRAFTERS["autoregressive"](), lenience=value, block_size=1) for value in (1.0, 0.5))
+    assert sum(row.accepted for row in lenient) > 1.1 * sum(row.accepted for row in exact)
+    first = Counter(row.tokens[0] for row in lenient)
+    for token, p in enumerate(tiny.naive_scores(verifier(), SOURCE, [])[0].softmax(-1).tolist()):
+        assert first[token] <= SAMPLES * p / 0.5 + 4 * math.sqrt(SAMPLES * p / 0.5)
+
+
+@pytest.mark.parametrize("name", DRAFTERS)
+def test_a_seed_gives_the_same_outputs_at_any_batch_size(name):
+    engine, sources = tiny.engine(verifier(), DRAFTERS[name]()), tiny.sources(12, vocab=VOCAB)
+
+    def outputs(**settings):
+        return tiny.tokens(engine, sources, do_sample=True, min_new_tokens=4, max_new_tokens=12, **settings)
+
+    assert outputs(seed=7, batch_size=1) == outputs(seed=7, batch_size=5) == outputs(seed=7) != outputs(seed=8)
+    assert outputs() != outputs()
+
+
+@pytest.mark.parametrize("shaping", [SHAPED, {"top_p": 0.999, "temperature": 3.0}, {"top_p": 0.01}, {"top_k": 1}])
+def test_temperature_top_k_and_top_p_mean_what_they_do_in_transformers(shaping):
+    scores = 3 * torch.randn(6, 700, generator=torch.manual_seed(0))
+    torch.testing.assert_close(Sampling(**shaping).distribution(scores), warped(scores, **shaping))
+
+
+def test_the_settings_reach_the_drafter_too():
+    engine = tiny.engine(drafter=drafter_for(tiny.network()))
+    rows = tiny.decode(engine, tiny.sources(8), do_sample=True, seed=0, repetition_penalty=1.5, max_new_tokens=15, **SHAPED)
+    assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
+
+
+def test_a_vanishing_temperature_is_greedy():
+    engine, sources = tiny.engine(drafter=drafter_for(tiny.network(1))), tiny.sources(3)
+    cold = tiny.tokens(engine, sources, do_sample=True, temperature=1e-300, max_new_tokens=9)
+    assert cold == tiny.tokens(engine, sources, max_new_tokens=9)
+
+
+def test_a_token_with_no_weight_is_never_drawn():
+    assert draw(torch.tensor([[0.0, 0.2, 0.0, 0.1, 0.0]] * 2), [0.0, 1 - 2**-53]) == [3, 1]

@@ -1,0 +1,124 @@
+import logging
+
+import pytest
+import torch
+
+from specdec.errors import SpecDecError
+from specdec.models import packed
+from specdec.models.native.linear import Arena, NativeLinear
+from specdec.models.spec_drafter import MASK
+from specdec.models.tuning import choose_kernels, tune
+from specdec.models.weight_formats import narrowest_exact
+from tests import tiny
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.usefixtures("no_gradients")
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def pack(kernels):
+    if kernels == "plain":
+        pytest.skip("the plain path packs nothing")
+    return (lambda layer, precision: NativeLinear(layer, precision, Arena())) if kernels == "native" else packed.pack
+
+
+@pytest.mark.parametrize("held", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 33), (64, 64), (4099, 70)])
+def test_an_exact_linear_layer_agrees_at_every_height(pack, held, inputs, outputs):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(inputs, outputs).to(held).float()
+    fast = pack(layer, "exact")
+    for rows in [*range(1, 15), 25, 130]:
+        x = torch.randn(rows, inputs)
+        torch.testing.assert_close(fast(x), layer(x), atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("inputs", [7, 64, 4099])
+def test_int8_is_close_and_scales_each_row_on_its_own(pack, inputs):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(inputs, 45, bias=False)
+    x = torch.randn(14, inputs) * torch.logspace(-4, 4, 14)[:, None]
+    x[0] = 0
+    fast = pack(layer, "int8")
+    assert ((fast(x) - layer(x)).norm(dim=1) <= 0.04 * layer(x).norm(dim=1)).all()
+    assert torch.equal(fast(x)[3:4], fast(x[3:4]))
+
+
+def test_int8_sums_do_not_overflow(pack):
+    layer = torch.nn.Linear(8192, 3, bias=False)
+    layer.weight.fill_(1)
+    torch.testing.assert_close(pack(layer, "int8")(torch.ones(2, 8192)), torch.full((2, 3), 8192.0))
+
+
+def test_weights_are_narrowed_only_when_nothing_is_lost():
+    weight = torch.randn(300, 8, generator=torch.manual_seed(0))
+    for dtype in (torch.float32, torch.float16, torch.bfloat16):
+        assert narrowest_exact(weight.to(dtype).float()).dtype == dtype
+    almost = weight.half().float()
+    almost[-1, -1] += 1e-5
+    assert narrowest_exact(almost).dtype == torch.float32
+    if packed.available():
+        layer = torch.nn.Linear(8, 300)
+        layer.weight.copy_(almost)
+        assert isinstance(packed.pack(layer, "exact"), packed.Float32Linear)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"pre_norm": True, "block_positions": True},
+        {"activation": "gelu", "positions": "learned", "copy_source": True, "positions_every_layer": True},
+        {"positions": "relative", "width": 64},
+    ],
+)
+def test_the_spec_drafter_agrees_across_kernels_and_ignores_padding(kernels, options):
+    plain, tuned = tiny.network(block_size=3, **options), tune(tiny.network(block_size=3, **options), CPU, "exact", kernels)
+    sources, inputs = tiny.sources(3), [[*range(5, 5 + length), *[MASK] * 3] for length in (0, 20, 4)]
+
+    def run(network, sources, inputs):
+        source = network.pad(sources)
+        memory = network.encode(source, [len(ids) for ids in sources])
+        return network.logits(network.decode(network.pad(inputs), [len(ids) for ids in inputs], source, memory))
+
+    for together, source, ids in zip(run(tuned, sources, inputs), sources, inputs, strict=True):
+        torch.testing.assert_close(together[: len(ids)], run(plain, [source], [ids])[0], atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_native_scores_do_not_depend_on_block_batch_or_threads(kernels, precision):
+    if kernels != "native":
+        pytest.skip("only the native kernels promise equal bits")
+    network = tune(tiny.network(width=64), CPU, precision, kernels)
+    sources, target = tiny.sources(3), torch.randint(tiny.VOCAB, (3, 40), generator=torch.manual_seed(0))
+    whole = network.logits(network.decode(target, network.encode(network.pad(sources), [len(ids) for ids in sources])))
+
+    torch.set_num_threads(3)
+    memory, past = network.encode(network.pad(sources[1:2]), [len(sources[1])]), network.new_cache(1, 40)
+    past.states.fill_(torch.nan)
+    for start, end in [(0, 1), (1, 2), (2, 19), (11, 40)]:
+        past.lengths[0] = start
+        assert torch.equal(network.logits(network.decode(target[1:2, start:end], memory, past))[0], whole[1, start:end])
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_sixteen_bit_precisions_stay_close(kernels, precision):
+    source, output = tiny.sources(2)
+    exact = tiny.naive_scores(tiny.network(), source, output)
+    narrow = tiny.naive_scores(tune(tiny.network(), CPU, precision, kernels), source, output)
+    assert 0 < (narrow - exact).norm() < 0.1 * exact.norm()
+
+
+def test_without_a_compiler_pytorch_takes_over_and_says_so(monkeypatch, caplog):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    with caplog.at_level(logging.INFO):
+        assert choose_kernels(CPU) == ("packed" if packed.available() else "plain")
+    assert "No native kernels" in caplog.text
+    monkeypatch.setenv("SPECDEC_KERNELS", "native")
+    with pytest.raises(SpecDecError, match="No native kernels"):
+        choose_kernels(CPU)

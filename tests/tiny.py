@@ -1,0 +1,131 @@
+"""Tiny random models of odd shapes, and the oracles that tests hold specdec against."""
+
+import random
+
+import torch
+import transformers
+
+from specdec.decoding.engine import Engine
+from specdec.decoding.row import Draft, until_eos
+from specdec.models.architecture import Architecture
+from specdec.models.checkpoint import GenerationConfig, build
+
+VOCAB = 37
+EOS = 2
+NEAR_TIE = 1e-4
+
+_T5 = {"vocab_size": VOCAB, "d_model": 22, "d_kv": 7, "d_ff": 35, "num_heads": 3, "num_layers": 2}
+_T5 |= {"decoder_start_token_id": 0, "eos_token_id": EOS, "relative_attention_num_buckets": 8}
+_BART = {"vocab_size": VOCAB, "d_model": 24, "encoder_layers": 2, "decoder_layers": 3, "max_position_embeddings": 48}
+_BART |= {"encoder_attention_heads": 2, "decoder_attention_heads": 3, "encoder_ffn_dim": 19, "decoder_ffn_dim": 41}
+FAMILIES = {
+    "t5": lambda: transformers.T5Config(**_T5, relative_attention_max_distance=9),
+    "flan": lambda: transformers.T5Config(
+        **_T5 | {"d_kv": 64}, num_decoder_layers=1, feed_forward_proj="gated-gelu", tie_word_embeddings=False
+    ),
+    "bart": lambda: transformers.BartConfig(**_BART),
+    "bart-scaled": lambda: transformers.BartConfig(**_BART, scale_embedding=True, activation_function="silu"),
+}
+
+
+@torch.no_grad()
+def scramble(model, seed):
+    """Weights under which the output depends on source and history, where the usual ones repeat one token."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, weight in model.named_parameters():
+        noise = torch.randn(weight.shape, generator=generator)
+        if weight.dim() == 1:
+            weight.copy_(0.1 * noise + (not name.endswith("bias")))
+        else:
+            weight.copy_(noise * (1.0 if "relative" in name else 1.6 * weight.shape[1] ** -0.5))
+        if name.endswith(".q.weight"):  # T5 does not scale its scores, and sharp ones amplify rounding errors
+            weight.mul_((3 / len(weight)) ** 0.5)
+    return model.eval()
+
+
+def huggingface_model(family, seed=0, **generation):
+    model = scramble(transformers.AutoModelForSeq2SeqLM.from_config(FAMILIES[family]()), seed)
+    if family == "flan":
+        model.lm_head.weight = torch.nn.Parameter(model.shared.weight.detach().roll(5, 0))
+    if family == "bart-scaled":
+        model.final_logits_bias.copy_(torch.linspace(1, -1, VOCAB))
+    for name, value in generation.items():
+        setattr(model.generation_config, name, value)
+    return model
+
+
+def huggingface_ids(model, source, **settings):
+    ids = model.generate(torch.tensor([source]), attention_mask=torch.ones(1, len(source), dtype=torch.long), **settings)
+    return ids[0, 1:].tolist()
+
+
+def network(seed=0, **options):
+    shape = {"vocab_size": VOCAB, "width": 20, "heads": 2, "feed_forward": 27, "encoder_layers": 1, "decoder_layers": 2}
+    return scramble(build(Architecture(**shape | {"tied_output": False, "max_positions": 64} | options)), seed)
+
+
+def engine(verifier=None, drafter=None, **generation):
+    return Engine(verifier or network(), GenerationConfig(**{"start": EOS, "eos": [EOS]} | generation), drafter)
+
+
+def decode(engine, sources, **settings):
+    return engine.generate(sources, engine.settings(settings))
+
+
+def tokens(engine, sources, **settings):
+    return [row.tokens for row in decode(engine, sources, **settings)]
+
+
+def sources(count, seed=0, longest=14, vocab=VOCAB):
+    generator = random.Random(seed)
+    return [[generator.randrange(3, vocab) for _ in range(generator.randrange(longest))] + [EOS] for _ in range(count)]
+
+
+@torch.no_grad()
+def naive_scores(verifier, source, output):
+    """Scores before each token of `output` and after it, with no cache, batch or padding."""
+    memory = verifier.encode(torch.tensor([source]), [len(source)])
+    return verifier.logits(verifier.decode(torch.tensor([[EOS, *output]]), memory))[0]
+
+
+def naive_greedy(verifier, source, limit):
+    output = []
+    while len(output) < limit and EOS not in output:
+        output.append(int(naive_scores(verifier, source, output)[-1].argmax()))
+    return output
+
+
+def assert_greedy(verifier, source, output, expected):
+    """Equal, unless they part at a near-tie between the two best tokens."""
+    if output != expected:
+        at = next((n for n, (a, b) in enumerate(zip(output, expected, strict=False)) if a != b), None)
+        assert at is not None, f"{output} and {expected} differ in length"
+        scores = naive_scores(verifier, source, expected[:at])[-1]
+        margin = abs(float(scores[expected[at]] - scores[output[at]]))
+        assert margin < NEAR_TIE, f"{output} and {expected} part at {at}, by a margin of {margin}"
+
+
+class Scripted:
+    """A drafter that proposes whatever `script(row)` says."""
+
+    block_size, largest_block = 4, 8
+
+    def __init__(self, script):
+        self.script = script
+
+    def begin(self, job):
+        self.eos = job.eos
+        return self
+
+    def seconds(self, rows, size):
+        return 0.0
+
+    def draft(self, rows, sizes, go_on=None):
+        blocks = [until_eos(self.script(row)[:size], self.eos) for row, size in zip(rows, sizes, strict=True)]
+        return Draft(blocks, [[0.9] * len(block) for block in blocks])
+
+
+def clairvoyant(sources, outputs, after=()):
+    """A drafter that knows each source's output, and goes on with `after`."""
+    known = {tuple(source): [*output, *after] for source, output in zip(sources, outputs, strict=True)}
+    return Scripted(lambda row: known[tuple(row.source)][len(row.tokens) :])

@@ -40,4 +40,4 @@ def fast_bfloat16(device_type: str) -> bool:
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     capabilities = getattr(torch.cpu, "get_capabilities", dict)()
-    return device_type == "cpu" and bool(capabilities.get("amx_bf16"))
+    return device_type == "cpu" and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))

@@ -57,7 +57,7 @@ def test_any_drafter_gives_the_greedy_output_at_any_block_and_batch_size(seed, k
 @pytest.fixture(scope="module")
 def endless():
     """Sources on which the default tiny verifier writes 30 tokens without EOS, and those tokens."""
-    sources = tiny.sources(30)
+    sources = tiny.sources(150)
     pairs = zip(sources, tiny.tokens(tiny.engine(), sources, max_new_tokens=30), strict=True)
     pairs = [(source, output) for source, output in pairs if EOS not in output and len(set(output)) > 3][:4]
     assert len(pairs) == 4

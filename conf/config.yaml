@@ -1,4 +1,4 @@
-# specdec/config.py declares the keys and their defaults.
+# specdec/config/ declares the keys and their defaults.
 defaults:
   - schema
   - _self_
@@ -7,6 +7,7 @@ defaults:
   - trainer: default
   - logger: csv
   - experiment: null
+  - debug: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 

@@ -22,7 +22,7 @@ from specdec.config import Config, flatten
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError, unknown
 
-TASKS = ("prepare", "train", "distill", "evaluate", "generate")
+TASKS = ("prepare", "train", "distill", "evaluate", "generate", "export")
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout

@@ -64,15 +64,17 @@ class Decoder:
                 yield text[sent:]
                 sent = len(text)
 
-    def encode(
-        self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()
-    ) -> list[list[int]]:
+    def encode(self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()) -> list[list[int]]:
         """The token ids of all `sources`, checked before any is decoded. Messages call them by their `names`."""
         if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
             raise SpecDecError("generate takes a list of sources. For a single one, write generate([source]).")
         sources = list(sources)
         names = names or [f"Source {number}" for number in range(1, len(sources) + 1)]
-        texts = [settings.prefix + _text(text, name) for text, name in zip(sources, names, strict=True) if isinstance(text, str)]
+        texts = [
+            settings.prefix + _text(text, name)
+            for text, name in zip(sources, names, strict=True)
+            if isinstance(text, str)
+        ]
         if texts and self.tokenizer is None:
             raise SpecDecError("This model's folder has no tokenizer. Add its files, or pass lists of token ids.")
         tokenised = iter(self.tokenizer.encode(texts) if self.tokenizer else [])

@@ -55,7 +55,9 @@ def huggingface_model(family, seed=0, **generation):
 
 
 def huggingface_ids(model, source, **settings):
-    ids = model.generate(torch.tensor([source]), attention_mask=torch.ones(1, len(source), dtype=torch.long), **settings)
+    ids = model.generate(
+        torch.tensor([source]), attention_mask=torch.ones(1, len(source), dtype=torch.long), **settings
+    )
     return ids[0, 1:].tolist()
 
 

@@ -80,7 +80,9 @@ def write_prepared(folder: Path, pairs: Iterable[Pair], max_length: int) -> None
                 ids[side].write(np.fromiter(chain.from_iterable(sentences), _INTEGER).tobytes())
                 lengths[side].write(np.fromiter(map(len, sentences), _INTEGER).tobytes())
     if not count:
-        raise SpecDecError(f"No training pair is usable (dropped: {dict(dropped)}). Check data.train and data.max_length.")
+        raise SpecDecError(
+            f"No training pair is usable (dropped: {dict(dropped)}). Check data.train and data.max_length."
+        )
     write_json(folder / "prepared.json", {"pairs": count, "dropped": dict(dropped)}, FORMAT_VERSION)
 
 

@@ -69,4 +69,6 @@ class ResumableOutput:
         try:
             yield
         except OSError as error:
-            raise SpecDecError(f"Cannot write {self.partial}: {error.strerror}. Put that right and run again.") from error
+            raise SpecDecError(
+                f"Cannot write {self.partial}: {error.strerror}. Put that right and run again."
+            ) from error

@@ -15,9 +15,12 @@ SENTENCEPIECE_FILE = "sentencepiece.model"
 BOS, PAD, EOS, UNKNOWN = range(4)  # fairseq's ids
 _UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
 _HUGGINGFACE_FILES = ("tokenizer.json", "spiece.model", "vocab.json")
+_HUGGINGFACE_EXTRAS = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class Tokenizer(Protocol):
+    files: list[Path]  # all that a model folder needs to hold this tokenizer
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with the special tokens that the model expects. The last is EOS."""
 
@@ -32,7 +35,7 @@ class Tokenizer(Protocol):
 
 class SentencePiece:
     def __init__(self, file: Path) -> None:
-        self.file = file
+        self.file, self.files = file, [file]
         try:
             self._model = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
         except (OSError, RuntimeError) as error:
@@ -87,6 +90,7 @@ class HuggingFaceTokenizer:
             self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             raise SpecDecError(f"The tokenizer in {folder} is damaged ({error}). Copy it again.") from error
+        self.files = [folder / name for name in _HUGGINGFACE_FILES + _HUGGINGFACE_EXTRAS if (folder / name).exists()]
         self._lock = threading.Lock()  # encoding resets options of the Rust tokenizer, which threads share
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:

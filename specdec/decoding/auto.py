@@ -120,7 +120,9 @@ class AutoBlocks:
         size, rows = draft.width, len(draft.blocks)
         verifying, drafting = self._seconds(rows)
         open_rows = zip(draft.blocks, draft.confidence, strict=True)
-        alive = sum(self._survival(c)[-1] for block, c in open_rows if len(block) == size and block[-1] not in self.job.eos)
+        alive = sum(
+            self._survival(c)[-1] for block, c in open_rows if len(block) == size and block[-1] not in self.job.eos
+        )
         gain = alive / rows * self.experience.acceptance.at(size)
         cost = verifying[size + 1] - verifying[size] + self.experience.overhead * (drafting[size + 1] - drafting[size])
         return gain > self._rate * cost

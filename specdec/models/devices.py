@@ -39,5 +39,9 @@ def fast_bfloat16(device_type: str) -> bool:
     """Whether this kind of device multiplies bfloat16 matrices much faster than float32 ones."""
     if device_type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()
-    return device_type == "cpu" and any(capabilities.get(name) for name in ("amx_bf16", "avx512_bf16"))
+    return device_type == "cpu" and (processor_has("amx_bf16") or processor_has("avx512_bf16"))
+
+
+def processor_has(feature: str) -> bool:
+    """False also under a PyTorch too old to say."""
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get(feature))

@@ -54,7 +54,6 @@ def model_files(name: str | Path) -> list[Path]:
 
 def _download(name: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     def fetch(file: str) -> Path | None:
         # The cache answers first, also for files known to be absent: a second load needs no network.
@@ -63,9 +62,9 @@ def _download(name: str) -> Path:
             return Path(known) if isinstance(known, str) else None
         try:
             return Path(hf_hub_download(name, file))
-        except RemoteEntryNotFoundError:
-            return None
         except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
+            if _not_found(error):
+                return None
             if file in _SIDE_FILES and _weights_cached(name):
                 return None  # offline, with a cache that another library filled with only what it needed
             raise SpecDecError(
@@ -88,6 +87,13 @@ def _download(name: str) -> Path:
     for shard in shards(weights):
         fetch(shard)
     return weights.parent
+
+
+def _not_found(error: BaseException | None) -> bool:
+    """The client takes a mirror's plain 404, which lacks the Hub's own error header, for a network failure."""
+    if error is None:
+        return False
+    return getattr(getattr(error, "response", None), "status_code", None) == 404 or _not_found(error.__cause__)
 
 
 def _weights_cached(name: str) -> bool:

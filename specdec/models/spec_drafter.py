@@ -62,7 +62,9 @@ class SpecDrafter(EncoderDecoder):
     def _copy(self, queries: Tensor, source: Tensor, lengths: list[int]) -> Tensor:
         """A weighted mean of the source's raw embeddings for each query: one head, scores not scaled."""
         values = self.embed(source)
-        scores = queries @ (values + self.encoder_input.locate(source)).mT  # (rows, tokens, source)
+        where = self.encoder_input.locate(source)
+        assert where is not None
+        scores = queries @ (values + where).mT  # (rows, tokens, source)
         columns = torch.arange(source.shape[1], device=source.device)
         padding = columns >= torch.tensor(lengths, device=source.device).view(-1, 1, 1)
         return scores.masked_fill(padding, -torch.inf).softmax(-1) @ values

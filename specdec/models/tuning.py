@@ -39,7 +39,9 @@ def choose_kernels(device: torch.device) -> str:
             return "native"
         except UnavailableError as reason:
             if wanted:
-                raise SpecDecError(f"No native kernels: {reason}. Put that right, or unset SPECDEC_KERNELS.") from reason
+                raise SpecDecError(
+                    f"No native kernels: {reason}. Put that right, or unset SPECDEC_KERNELS."
+                ) from reason
             log.info("No native kernels: %s. PyTorch's take over.", reason)
     if packed.available():
         return "packed"

@@ -56,7 +56,21 @@ def distilled_pairs(config: Config, tokenizer: SentencePiece) -> Prepared:
                 advance(len(rows))
 
     verifier = model_files(inputs.verifier_path(config))
-    ingredients = [FORMAT_VERSION, verifier, config.precision, real.files, config.data.max_length, options.num_beams, extra]
-    pairs = Prepared(cached("distilled", ingredients, lambda to: write_prepared(to, translations(), config.data.max_length)))
-    log.info("%s distilled pairs; dropped %s empty, endless or too long", f"{len(pairs):,}", f"{sum(pairs.dropped.values()):,}")
+    ingredients = [
+        FORMAT_VERSION,
+        verifier,
+        config.precision,
+        real.files,
+        config.data.max_length,
+        options.num_beams,
+        extra,
+    ]
+    pairs = Prepared(
+        cached("distilled", ingredients, lambda to: write_prepared(to, translations(), config.data.max_length))
+    )
+    log.info(
+        "%s distilled pairs; dropped %s empty, endless or too long",
+        f"{len(pairs):,}",
+        f"{sum(pairs.dropped.values()):,}",
+    )
     return pairs

@@ -17,7 +17,7 @@ from specdec.evaluation.scores import METRICS
 from specdec.evaluation.systems import NEED_A_DRAFTER, System, system_settings
 from specdec.evaluation.timing import take_turns
 from specdec.storage import digest, ensure_writable, write_json, write_text
-from specdec.tasks import inputs
+from specdec.tasks import corpora, inputs
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import Logger
@@ -88,15 +88,15 @@ def _examples(config: Config) -> tuple[list[str], list[str] | None, list[Path]]:
         file = Path(config.input).expanduser()
     else:
         try:
-            split = inputs.split(data, name)
-            sources, references = zip(*inputs.first_examples(data, list(split.pairs()), f"data.{name}"), strict=True)
+            split = corpora.split(data, name)
+            sources, references = zip(*corpora.first_examples(data, list(split.pairs()), f"data.{name}"), strict=True)
             return list(sources), list(references), split.files
         except MissingSplitError:
             if name != "test" or data.test not in data.samples:
                 raise
         file = Path(str(files("specdec.data") / "samples" / data.samples[data.test]))
         log.info("data.root does not hold %s: using the bundled model-written sample, with no references", data.test)
-    return inputs.first_examples(data, [line for line in read_lines(file) if line.strip()], str(file)), None, [file]
+    return corpora.first_examples(data, [line for line in read_lines(file) if line.strip()], str(file)), None, [file]
 
 
 def _settings(config: Config, systems: dict[str, System]) -> dict[str, Any]:

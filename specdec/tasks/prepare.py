@@ -5,7 +5,7 @@ from specdec.data.prepared import Prepared, joint_vocabulary, prepare
 from specdec.data.tokenizers import SentencePiece, read_tokenizer
 from specdec.errors import SpecDecError
 from specdec.models.loading import locate
-from specdec.tasks import inputs
+from specdec.tasks import corpora, inputs
 
 
 def run(config: Config) -> None:
@@ -16,7 +16,7 @@ def vocabulary(config: Config) -> SentencePiece:
     """The verifier's tokenizer if there is a verifier, or else one learned from the training split."""
     data = config.data
     if not config.verifier.path:
-        return joint_vocabulary(inputs.split(data, "train"), (data.source, data.target), data.vocab_size)
+        return joint_vocabulary(corpora.split(data, "train"), (data.source, data.target), data.vocab_size)
     tokenizer = read_tokenizer(locate(inputs.verifier_path(config)))
     if not isinstance(tokenizer, SentencePiece):
         raise SpecDecError(
@@ -28,4 +28,4 @@ def vocabulary(config: Config) -> SentencePiece:
 
 def training_pairs(config: Config, tokenizer: SentencePiece) -> Prepared:
     data = config.data
-    return prepare(inputs.split(data, "train"), (data.source, data.target), tokenizer, data.max_length)
+    return prepare(corpora.split(data, "train"), (data.source, data.target), tokenizer, data.max_length)

@@ -19,7 +19,7 @@ from specdec.models.folder import write_folder
 from specdec.models.loading import locate, model_files, read_checkpoint
 from specdec.models.transformer import Transformer
 from specdec.storage import digest
-from specdec.tasks import inputs
+from specdec.tasks import corpora, inputs
 from specdec.tasks.distill import distilled_pairs
 from specdec.tasks.prepare import training_pairs, vocabulary
 from specdec.training.drafter import DrafterModule, Masking
@@ -49,7 +49,7 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> None:
     verifier = locate(inputs.verifier_path(config)) if drafter else None
     output_dir = Path(config.output_dir).expanduser()
     checkpoint = output_dir / CHECKPOINT_FILE
-    valid = inputs.first_examples(config.data, list(inputs.split(config.data, "valid").pairs()), "data.valid")
+    valid = corpora.first_examples(config.data, list(corpora.split(config.data, "valid").pairs()), "data.valid")
     trainer = make_trainer(config.trainer, make_logger(), checkpoint, config.checkpoint_every)
 
     recipe = _recipe(config, verifier) | {"trainer.devices (in all)": trainer.world_size}
@@ -71,7 +71,7 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> None:
 def _recipe(config: Config, verifier: Path | None) -> dict[str, Any]:
     shaping = _SHAPING + _SHAPING_DRAFTER if verifier else _SHAPING
     recipe = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(shaping)}
-    recipe["data.train (content)"] = digest(inputs.split(config.data, "train").files)
+    recipe["data.train (content)"] = digest(corpora.split(config.data, "train").files)
     if verifier:
         recipe["verifier.path (content)"] = digest(model_files(verifier))
     return recipe
@@ -94,4 +94,6 @@ def _module(config: Config, tokenizer: SentencePiece, verifier_folder: Path | No
     if not isinstance(verifier.network, Transformer):
         raise SpecDecError(f"{verifier_folder} is a Spec-Drafter. Set verifier.path to its verifier.")
     inherit(network, verifier.network, config.drafter.inherit)
-    return DrafterModule(network, optimisation, Masking(**asdict(config.masking)), verifier.network, verifier.generation)
+    return DrafterModule(
+        network, optimisation, Masking(**asdict(config.masking)), verifier.network, verifier.generation
+    )

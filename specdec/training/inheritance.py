@@ -15,7 +15,7 @@ def inherit(drafter: SpecDrafter, verifier: Transformer, parts: str) -> None:
     """Copy the verifier's embeddings and encoder, or with "all" its lowest decoder layers too."""
     if parts not in _PARTS:
         raise unknown("value of drafter.inherit", parts, _PARTS)
-    theirs = dict(verifier.named_parameters())
+    theirs: dict[str, torch.Tensor] = dict(verifier.named_parameters())
     for name, weight in drafter.named_parameters():
         if name.startswith(_PARTS[parts]):
             # `memory` holds all decoder layers' projections in order, so a shallower decoder takes its start.

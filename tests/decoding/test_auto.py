@@ -112,7 +112,9 @@ def test_auto_is_a_constant_wherever_it_could_change_the_output(setup, settings)
 def test_under_sampling_a_blocks_length_is_settled_before_its_tokens_are_drawn(setup, monkeypatch):
     engine, drafter = setup()
     calls, draft = [], drafter.draft
-    monkeypatch.setattr(drafter, "draft", lambda rows, sizes, go_on: calls.append((sum(sizes), go_on)) or draft(rows, sizes))
+    monkeypatch.setattr(
+        drafter, "draft", lambda rows, sizes, go_on: calls.append((sum(sizes), go_on)) or draft(rows, sizes)
+    )
     counts = run(engine, SOURCES[:2], do_sample=True, top_k=1)
     assert {go_on for _, go_on in calls} == {None}
     assert counts.drafted == sum(size for size, _ in calls) > 0
@@ -123,7 +125,9 @@ def test_a_drafter_catches_up_on_the_rounds_that_it_sat_out(monkeypatch):
     draft = auto.AutoBlocks.draft
     monkeypatch.setattr(auto.AutoBlocks, "_best_size", lambda self, rows: (0.0, 3))
     monkeypatch.setattr(auto.AutoBlocks, "learn", lambda self, verdicts: None)
-    monkeypatch.setattr(auto.AutoBlocks, "draft", lambda self, rows: draft(self, rows) if next(turns) else Draft([[]] * len(rows)))
+    monkeypatch.setattr(
+        auto.AutoBlocks, "draft", lambda self, rows: draft(self, rows) if next(turns) else Draft([[]] * len(rows))
+    )
     rows = tiny.decode(tiny.engine(drafter=drafter_for(tiny.network())), SOURCES, batch_size=3, max_new_tokens=40)
     assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
 

@@ -85,7 +85,9 @@ def test_the_minimum_length_is_counted_in_tokens_not_rounds():
     verifier.output.bias.data[EOS] = 100
     sources = tiny.sources(3)
     expected = tiny.tokens(tiny.engine(verifier), sources, min_new_tokens=7)
-    rows = tiny.decode(tiny.engine(verifier, tiny.clairvoyant(sources, expected)), sources, min_new_tokens=7, block_size=9)
+    rows = tiny.decode(
+        tiny.engine(verifier, tiny.clairvoyant(sources, expected)), sources, min_new_tokens=7, block_size=9
+    )
     assert [row.tokens for row in rows] == expected
     assert {(len(row.tokens), row.tokens[-1], row.rounds) for row in rows} == {(8, EOS, 1)}
 

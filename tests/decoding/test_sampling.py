@@ -105,7 +105,9 @@ def test_temperature_top_k_and_top_p_mean_what_they_do_in_transformers(shaping):
 
 def test_the_settings_reach_the_drafter_too():
     engine = tiny.engine(drafter=drafter_for(tiny.network()))
-    rows = tiny.decode(engine, tiny.sources(8), do_sample=True, seed=0, repetition_penalty=1.5, max_new_tokens=15, **SHAPED)
+    rows = tiny.decode(
+        engine, tiny.sources(8), do_sample=True, seed=0, repetition_penalty=1.5, max_new_tokens=15, **SHAPED
+    )
     assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
 
 

@@ -96,7 +96,9 @@ def test_an_old_checkpoint_keeps_its_options_in_config_json(tmp_path):
     saved(tmp_path, "bart")
     (tmp_path / "generation_config.json").unlink()
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"max_length": 7, "min_length": 7, "forced_bos_token_id": 9}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"max_length": 7, "min_length": 7, "forced_bos_token_id": 9})
+    )
     [out] = specdec.load(tmp_path).generate([[5, 6, 2]])
     assert (len(out.token_ids), out.token_ids[0]) == (6, 9)
 
@@ -104,7 +106,9 @@ def test_an_old_checkpoint_keeps_its_options_in_config_json(tmp_path):
 @pytest.mark.parametrize("layout", ["sharded", "float16", "pickle"])
 def test_other_weight_layouts_load(tmp_path, layout):
     model = tiny.huggingface_model("bart-scaled")
-    (model.half() if layout == "float16" else model).save_pretrained(tmp_path, max_shard_size="20KB" if layout == "sharded" else "1GB")
+    (model.half() if layout == "float16" else model).save_pretrained(
+        tmp_path, max_shard_size="20KB" if layout == "sharded" else "1GB"
+    )
     if layout == "pickle":
         (tmp_path / "model.safetensors").unlink()
         torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")

@@ -78,7 +78,10 @@ def test_weights_are_narrowed_only_when_nothing_is_lost():
     ],
 )
 def test_the_spec_drafter_agrees_across_kernels_and_ignores_padding(kernels, options):
-    plain, tuned = tiny.network(block_size=3, **options), tune(tiny.network(block_size=3, **options), CPU, "exact", kernels)
+    plain, tuned = (
+        tiny.network(block_size=3, **options),
+        tune(tiny.network(block_size=3, **options), CPU, "exact", kernels),
+    )
     sources, inputs = tiny.sources(3), [[*range(5, 5 + length), *[MASK] * 3] for length in (0, 20, 4)]
 
     def run(network, sources, inputs):

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from specdec.errors import SpecDecError
+from specdec.models.devices import processor_has
 from specdec.storage import cached
 
 _SOURCES = Path(__file__).parent
@@ -32,7 +33,7 @@ def library() -> ctypes.CDLL:
 def instruction_flags() -> tuple[str, ...]:
     """The widest instructions that PyTorch would use, so that ATEN_CPU_CAPABILITY steers both."""
     capability = torch.backends.cpu.get_cpu_capability()
-    vnni = getattr(torch.cpu, "get_capabilities", dict)().get("avx512_vnni")
+    vnni = processor_has("avx512_vnni")
     return {"AVX2": _AVX2, "AVX512": (*_AVX512, "-mavx512vnni") if vnni else _AVX512}.get(capability, ())
 
 

@@ -107,7 +107,9 @@ class NativeStack(nn.Module):
 
 
 def _cache(cache: Cache | None, lengths: array) -> tuple[int, ...]:
-    return (0,) * 7 if cache is None else (cache.states.data_ptr(), lengths.buffer_info()[0], *cache.states.stride()[:5])
+    return (
+        (0,) * 7 if cache is None else (cache.states.data_ptr(), lengths.buffer_info()[0], *cache.states.stride()[:5])
+    )
 
 
 def _norm(norm: nn.Module | None) -> _Norm:

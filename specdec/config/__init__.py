@@ -3,71 +3,17 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from specdec.config.data import DataConfig
+from specdec.config.evaluation import EvaluationConfig
+from specdec.config.training import (
+    DistillConfig,
+    DrafterConfig,
+    ExportConfig,
+    MaskingConfig,
+    OptimisationConfig,
+    VerifierConfig,
+)
 from specdec.decoding.settings import NAMES
-
-
-@dataclass
-class VerifierConfig:
-    path: str | None = None
-
-
-@dataclass
-class DrafterConfig:
-    path: str | None = None
-    inherit: str = "encoder"  # what training copies from the verifier: nothing, encoder or all
-
-
-@dataclass
-class DataConfig:
-    root: str | None = None
-    train: str | None = None
-    valid: str | None = None
-    test: str | None = None
-    source: str = "en"  # the two sides: file endings, or fields of JSON Lines
-    target: str = "de"
-    limit: int | None = None
-    samples: dict[str, str] = field(default_factory=dict)  # a bundled stand-in for a test split that is absent
-    toy: bool = False  # the default root is the generated toy corpus
-    vocab_size: int = 32_000
-    max_length: int = 256  # longer pairs are not trained on
-    batch_tokens: int = 4096
-
-
-@dataclass
-class OptimisationConfig:
-    optimiser: str = "adamw"
-    learning_rate: float = 5e-4
-    warmup_steps: int = 4000
-    schedule: str = "inverse_sqrt"
-    betas: list[float] = field(default_factory=lambda: [0.9, 0.98])
-    epsilon: float = 1e-8
-    weight_decay: float = 0.01
-    label_smoothing: float = 0.1
-
-
-@dataclass
-class MaskingConfig:
-    prefixes: int = 1
-    glance_start: float = 0.5
-    glance_end: float = 0.3
-    decay: float = 1.0
-
-
-@dataclass
-class DistillConfig:
-    num_beams: int = 1
-    recombined: float = 0.0  # extra sources spliced from the real ones, as a multiple of their number
-    batch_size: int = 256
-
-
-@dataclass
-class EvaluationConfig:
-    split: str = "test"
-    systems: list[str] = field(default_factory=lambda: ["greedy", "beam", "specdec", "specdec_relaxed"])
-    metric: str = "bleu"
-    num_beams: int = 5
-    beta: int = 5
-    tau: float = 3.0
 
 
 @dataclass
@@ -93,6 +39,7 @@ class Config:
     optimisation: OptimisationConfig = field(default_factory=OptimisationConfig)
     masking: MaskingConfig = field(default_factory=MaskingConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
+    export: ExportConfig = field(default_factory=ExportConfig)
     checkpoint_every: int = 500  # updates
     trainer: dict[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer
     logger: dict[str, Any] = field(default_factory=dict)  # `_target_` and its arguments

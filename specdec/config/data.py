@@ -1,0 +1,19 @@
+"""The keys under `data`."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class DataConfig:
+    root: str | None = None
+    train: str | None = None
+    valid: str | None = None
+    test: str | None = None
+    source: str = "en"  # the two sides: file endings, or fields of JSON Lines
+    target: str = "de"
+    limit: int | None = None
+    samples: dict[str, str] = field(default_factory=dict)  # a bundled stand-in for a test split that is absent
+    toy: bool = False  # the default root is the generated toy corpus
+    vocab_size: int = 32_000
+    max_length: int = 256  # longer pairs are not trained on
+    batch_tokens: int = 4096

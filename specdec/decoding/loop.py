@@ -19,10 +19,7 @@ def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Row], job
         job.constraints.apply_within(scores, rows, draft.blocks)
         verdicts = job.rule.verify(scores, rows, draft)
         for row, block, (kept, token) in zip(rows, draft.blocks, verdicts, strict=True):
-            row.extend([*block[:kept], token], job.eos)
-            row.rounds += 1
-            row.drafted += len(block)
-            row.accepted += kept
+            row.advance(block, kept, token, job.eos)
         blocks.learn(verdicts)
         yield rows
 

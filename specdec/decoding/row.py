@@ -20,10 +20,20 @@ class Row:
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
+    history: list[tuple[list[int], int]] = field(default_factory=list)  # each round's block, and how much was kept
+    relaxed: list[int] = field(default_factory=list)  # the places in `tokens` that only the relaxed rule let in
 
     def room(self, size: int) -> int:
         """How many of `size` tokens can be drafted: the verifier's own token must still fit after them."""
         return min(size, self.limit - len(self.tokens) - 1)
+
+    def advance(self, block: list[int], kept: int, token: int, eos: Container[int]) -> None:
+        """End a round: keep the start of its block, then the verifier's own token."""
+        self.extend([*block[:kept], token], eos)
+        self.history.append((block, kept))
+        self.rounds += 1
+        self.drafted += len(block)
+        self.accepted += kept
 
     def extend(self, tokens: list[int], eos: Container[int]) -> None:
         self.tokens += until_eos(tokens, eos)

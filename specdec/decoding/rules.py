@@ -45,9 +45,10 @@ class Relaxed(Strict):
         # Scores differ as log-probabilities do, so there is no need to normalise them.
         table: Any = scores.numpy() if scores.is_cpu else scores
         verdicts = []
-        for row_scores, block, best in zip(table, draft.blocks, best_tokens(scores), strict=True):
+        for row, row_scores, block, best in zip(rows, table, draft.blocks, best_tokens(scores), strict=True):
             failed = (n for n, token in enumerate(block) if not self._passes(row_scores[n], token, best[n]))
             kept = next(failed, len(block))
+            row.relaxed += [len(row.tokens) + n for n in range(kept) if block[n] != best[n]]
             verdicts.append((kept, best[kept]))
         return verdicts
 

@@ -1,4 +1,8 @@
-valid: cnndm/validation.jsonl
-test: cnndm/test.jsonl
+train: cnndm/train
+valid: cnndm/validation
+test: cnndm/test
 source: article
 target: highlights
+tokenizer: facebook/bart-base
+max_length: 1024
+truncate: true

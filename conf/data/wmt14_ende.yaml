@@ -1,2 +1,3 @@
+train: wmt14-en-de/train
 valid: wmt14-en-de/newstest2013
 test: wmt14-en-de/newstest2014

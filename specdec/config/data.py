@@ -14,6 +14,8 @@ class DataConfig:
     limit: int | None = None
     samples: dict[str, str] = field(default_factory=dict)  # a bundled stand-in for a test split that is absent
     toy: bool = False  # the default root is the generated toy corpus
+    tokenizer: str | None = None  # a model whose tokenizer is used, in place of a learned one
     vocab_size: int = 32_000
     max_length: int = 256  # longer pairs are not trained on
+    truncate: bool = False  # a longer source is cut to max_length, and its pair is kept
     batch_tokens: int = 4096

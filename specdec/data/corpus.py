@@ -90,6 +90,8 @@ def find_split(path: Path, source: str, target: str) -> Split:
     """`path` is a JSON Lines file with the fields `source` and `target`, or the stem of two files that end so."""
     if path.name.lower().endswith((".jsonl", ".jsonl.gz")):
         return JsonLines(_existing([path])[0], source, target)
+    if Path(f"{path}.jsonl").is_file():
+        return JsonLines(Path(f"{path}.jsonl"), source, target)
     return AlignedFiles(*_existing([Path(f"{path}.{side}") for side in (source, target)]))
 
 

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from specdec.data.corpus import Split
-from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, learn_sentencepiece
+from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, Tokenizer, learn_sentencepiece
 from specdec.errors import SpecDecError
 from specdec.storage import cached, read_json, write_json
 
@@ -97,15 +97,21 @@ def joint_vocabulary(split: Split, sides: tuple[str, str], size: int) -> Sentenc
     return SentencePiece(cached("vocabulary", [split.files, sides, size], learn) / SENTENCEPIECE_FILE)
 
 
-def prepare(split: Split, sides: tuple[str, str], tokenizer: SentencePiece, max_length: int) -> Prepared:
+def prepare(
+    split: Split, sides: tuple[str, str], tokenizer: Tokenizer, max_length: int, truncate: bool = False
+) -> Prepared:
     """`split` as token ids, from the cache or tokenised now."""
+
+    def encode(texts: Sequence[str], cut: bool) -> list[list[int]]:
+        rows = (ids if text.strip() else [] for text, ids in zip(texts, tokenizer.encode(texts), strict=True))
+        return [ids[: max_length - 1] + ids[-1:] if cut and len(ids) > max_length else ids for ids in rows]
 
     def tokenised() -> Iterator[Pair]:
         for chunk in chunks(split.pairs(), 10_000):
             sources, targets = zip(*chunk, strict=True)
-            yield from zip(tokenizer.encode(sources), tokenizer.encode(targets), strict=True)
+            yield from zip(encode(sources, truncate), encode(targets, False), strict=True)
 
-    ingredients = [FORMAT_VERSION, split.files, sides, tokenizer.file, max_length]
+    ingredients = [FORMAT_VERSION, split.files, sides, tokenizer.files, max_length, truncate]
     prepared = Prepared(cached("prepared", ingredients, lambda to: write_prepared(to, tokenised(), max_length)))
     dropped = "".join(f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items())
     log.info("%s training pairs%s", f"{len(prepared):,}", dropped)

@@ -1,0 +1,6 @@
+defaults:
+  - wmt14_ende
+  - _self_
+
+source: de
+target: en

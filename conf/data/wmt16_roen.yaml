@@ -1,0 +1,6 @@
+defaults:
+  - wmt16_enro
+  - _self_
+
+source: ro
+target: en

@@ -24,6 +24,7 @@ class OptimisationConfig:
     epsilon: float = 1e-8
     weight_decay: float = 0.01
     label_smoothing: float = 0.1
+    tokens_per_update: int | None = None  # over all devices; accumulation follows from it
 
 
 @dataclass
@@ -35,10 +36,22 @@ class MaskingConfig:
 
 
 @dataclass
+class ValidationConfig:
+    num_beams: int = 1  # for a verifier's score
+    batch_size: int = 128
+    keep_best: int = 0  # checkpoints, of which the best becomes the model; with none, the last weights do
+    samples: int = 8  # outputs in the logged table
+
+
+@dataclass
 class DistillConfig:
+    enabled: bool = True  # or else the references are the targets
+    teacher: str | None = None  # the model that writes the targets; a drafter's is its verifier unless given
     num_beams: int = 1
     recombined: float = 0.0  # extra sources spliced from the real ones, as a multiple of their number
     batch_size: int = 256
+    shard_size: int = 8192  # sources that are sorted, decoded and saved together
+    keep_unfinished: bool = False  # an output that reaches the length limit is closed there, and not dropped
 
 
 @dataclass

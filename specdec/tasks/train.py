@@ -81,7 +81,7 @@ def _module(config: Config, tokenizer: SentencePiece, verifier_folder: Path | No
     architecture = Architecture.from_options({**config.model, "vocab_size": len(tokenizer.vocabulary())})
     if config.data.max_length > architecture.max_positions:
         raise SpecDecError("data.max_length is greater than model.max_positions. Lower the one or raise the other.")
-    optimisation = Optimisation(**asdict(config.optimisation))
+    optimisation = Optimisation(**{k: v for k, v in asdict(config.optimisation).items() if k != "tokens_per_update"})
     torch.manual_seed(config.seed)
     network = build(architecture)
     network.initialise()

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from specdec.config.data import DataConfig
-from specdec.config.evaluation import EvaluationConfig
+from specdec.config.evaluation import AnalysisConfig, EvaluationConfig, TuningConfig
 from specdec.config.training import (
     DistillConfig,
     DrafterConfig,
@@ -23,6 +23,7 @@ class Config:
     output_dir: str = "outputs/${name}"
     input: str | None = None
     output: str | None = None
+    trace: bool = False  # task=generate shows each output round by round, on standard error
     seed: int = 0
 
     verifier: VerifierConfig = field(default_factory=VerifierConfig)
@@ -33,6 +34,8 @@ class Config:
     threads: int | None = None
     decoding: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(NAMES))
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
+    tuning: TuningConfig = field(default_factory=TuningConfig)
+    analysis: AnalysisConfig = field(default_factory=AnalysisConfig)
 
     data: DataConfig = field(default_factory=DataConfig)
     model: dict[str, Any] = field(default_factory=dict)  # fields of `Architecture`

@@ -1,0 +1,98 @@
+"""An output round by round: what was drafted, and what became of each token."""
+
+import os
+from collections.abc import Container
+from typing import Literal, NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+
+from specdec.data.tokenizers import Tokenizer
+from specdec.decoding.row import Row
+
+Mark = Literal["accepted", "relaxed", "corrected", "added", "dropped"]
+
+MEANINGS: dict[Mark, str] = {
+    "accepted": "accepted",
+    "relaxed": "accepted by relaxation",
+    "corrected": "corrected by the verifier",
+    "added": "added by the verifier",
+    "dropped": "dropped",
+}
+# The brackets say the same as the colours, for a terminal or a log that has none.
+_IN_TERMINAL: dict[Mark, tuple[str, str, str]] = {
+    "accepted": ("", "", "green"),
+    "relaxed": ("~", "~", "yellow"),
+    "corrected": ("[", "]", "bold blue"),
+    "added": ("(", ")", "blue"),
+    "dropped": ("{", "}", "red strike"),
+}
+_END = "⟨end⟩"
+
+
+class Piece(NamedTuple):
+    text: str
+    mark: Mark
+
+
+def trace(row: Row, tokenizer: Tokenizer | None, eos: Container[int]) -> list[list[Piece]]:
+    """The tokens of each round: those kept, those dropped, then the verifier's own. Beam search has no rounds."""
+
+    def piece(before: list[int], token: int, mark: Mark) -> Piece:
+        return Piece(_END if token in eos else _text(tokenizer, before, token), mark)
+
+    rounds, start, relaxed = [], 0, set(row.relaxed)
+    for block, kept in row.history:
+        pieces = []
+        for offset, token in enumerate(block):
+            mark: Mark = "dropped" if offset >= kept else "relaxed" if start + offset in relaxed else "accepted"
+            pieces.append(piece([*row.tokens[:start], *block[:offset]], token, mark))
+        own = start + kept
+        if own < len(row.tokens):  # or else the block itself ended the output
+            pieces.append(piece(row.tokens[:own], row.tokens[own], "corrected" if kept < len(block) else "added"))
+        rounds.append(pieces)
+        start = own + 1
+    return rounds
+
+
+def _text(tokenizer: Tokenizer | None, before: list[int], token: int) -> str:
+    """What `token` adds to the text. Alone it would lose its leading space, or be half a character."""
+    if tokenizer is None:
+        return f" {token}"
+    old, new = (tokenizer.decode(ids).rstrip("\ufffd") for ids in (before, [*before, token]))
+    return new[len(os.path.commonprefix([old, new])) :]
+
+
+def print_trace(source: str, row: Row, tokenizer: Tokenizer | None, eos: Container[int]) -> None:
+    """Show `row` on standard error, a line for each round."""
+    lines = [Text(_printable(source), style="bold")]
+    rounds = trace(row, tokenizer, eos)
+    for number, pieces in enumerate(rounds, 1):
+        lines.append(Text.assemble((f"{number:4}  ", "dim"), *_runs(pieces)))
+    summary = f"{len(row.tokens)} tokens in {row.rounds} rounds"
+    used = {piece.mark for pieces in rounds for piece in pieces}
+    legend = (part for mark in MEANINGS if mark in used for part in ("  ", _marked(MEANINGS[mark], mark)))
+    lines.append(Text.assemble((f"      {summary}", "dim"), *legend, "\n"))
+    Console(stderr=True, soft_wrap=True).print(Text("\n").join(lines))
+
+
+def _runs(pieces: list[Piece]) -> list[Text]:
+    """Neighbours with one mark share a pair of brackets."""
+    runs: list[Piece] = []
+    for piece in pieces:
+        if runs and runs[-1].mark == piece.mark:
+            runs[-1] = Piece(runs[-1].text + piece.text, piece.mark)
+        else:
+            runs.append(piece)
+    return [_marked(text, mark) for text, mark in runs]
+
+
+def _marked(text: str, mark: Mark) -> Text:
+    opening, closing, style = _IN_TERMINAL[mark]
+    word = text.lstrip(" ") or text
+    return Text.assemble(text[: len(text) - len(word)], (f"{opening}{_printable(word)}{closing}", style))
+
+
+def _printable(text: str) -> str:
+    """Control characters spelt out, so that no text can move the cursor or recolour the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

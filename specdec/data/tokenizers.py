@@ -9,20 +9,26 @@ from typing import Protocol
 
 import sentencepiece
 
+from specdec.data.dictionary import BOS, EOS, PAD, UNKNOWN
+from specdec.data.fairseq_tokenizers import MANIFEST, read_manifest
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
-BOS, PAD, EOS, UNKNOWN = range(4)  # fairseq's ids
 _UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
 _HUGGINGFACE_FILES = ("tokenizer.json", "spiece.model", "vocab.json")
 _HUGGINGFACE_EXTRAS = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class Tokenizer(Protocol):
-    files: list[Path]  # all that a model folder needs to hold this tokenizer
+    @property
+    def files(self) -> list[Path]:
+        """All that a model folder needs to hold this tokenizer."""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """The ids of each text, with the special tokens that the model expects. The last is EOS."""
+
+    def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same for the target side, which may have its own language and special tokens."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of `ids`, without special tokens."""
@@ -45,6 +51,8 @@ class SentencePiece:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._model.encode(list(texts), add_eos=True)
+
+    encode_targets = encode
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._model.decode(list(ids))
@@ -97,6 +105,10 @@ class HuggingFaceTokenizer:
         with self._lock:
             return self._tokenizer(list(texts), verbose=False)["input_ids"] if texts else []
 
+    def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
+        with self._lock:
+            return self._tokenizer(text_target=list(texts), verbose=False)["input_ids"] if texts else []
+
     def decode(self, ids: Sequence[int]) -> str:
         with self._lock:
             return self._tokenizer.decode(list(ids), skip_special_tokens=True)
@@ -114,6 +126,8 @@ class HuggingFaceTokenizer:
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer in a model's folder. A model with none still decodes token ids."""
+    if (folder / MANIFEST).exists():
+        return read_manifest(folder)
     if (folder / SENTENCEPIECE_FILE).exists():
         return SentencePiece(folder / SENTENCEPIECE_FILE)
     if any((folder / name).exists() for name in _HUGGINGFACE_FILES):

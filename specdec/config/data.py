@@ -9,13 +9,17 @@ class DataConfig:
     train: str | None = None
     valid: str | None = None
     test: str | None = None
-    source: str = "en"  # the two sides: file endings, or fields of JSON Lines
+    source: str = "en"  # the two sides: languages, file endings, columns or fields
     target: str = "de"
     limit: int | None = None
     samples: dict[str, str] = field(default_factory=dict)  # a bundled stand-in for a test split that is absent
     toy: bool = False  # the default root is the generated toy corpus
     tokenizer: str | None = None  # a model whose tokenizer is used, in place of a learned one
+    dictionary: str | None = None  # or a fairseq dictionary for both sides
+    bpe_codes: str | None = None  # with it: Moses and these subword-nmt codes segment the text
+    segmented: bool = False  # the text is in BPE pieces already, as a dictionary with no codes implies
     vocab_size: int = 32_000
     max_length: int = 256  # longer pairs are not trained on
     truncate: bool = False  # a longer source is cut to max_length, and its pair is kept
     batch_tokens: int = 4096
+    workers: int | None = None  # processes that tokenise; by default one a core, up to 16

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from specdec.data.prepared import Prepared
 from specdec.data.tokenizers import PAD
+from specdec.errors import SpecDecError
 
 
 class Batch(TypedDict):
@@ -39,8 +40,15 @@ def epoch_batches(corpus: Prepared, max_tokens: int, seed: int, epoch: int) -> l
 
 def batch_stream(corpus: Prepared, max_tokens: int, seed: int, start: int, step: int) -> Iterator[Batch]:
     """Batches `start`, `start + step`, ... of all epochs laid end to end. No rank can run out before another."""
-    epochs = (epoch_batches(corpus, max_tokens, seed, epoch) for epoch in itertools.count())
-    for number, rows in itertools.islice(enumerate(itertools.chain.from_iterable(epochs)), start, None, step):
+    if max_tokens < 1:
+        raise SpecDecError(f"data.batch_tokens must be at least 1, not {max_tokens}.")
+    current, batches = 0, epoch_batches(corpus, max_tokens, seed, 0)
+    for number in itertools.count(start, step):
+        # The lengths alone decide how many batches an epoch has, so a resumed run can skip to its epoch.
+        epoch, index = divmod(number, len(batches))
+        if epoch != current:
+            current, batches = epoch, epoch_batches(corpus, max_tokens, seed, epoch)
+        rows = batches[index]
         source, target = (
             pad_sequence([torch.tensor(side[row]) for row in rows], batch_first=True, padding_value=PAD)
             for side in (corpus.source, corpus.target)

@@ -1,106 +1,145 @@
-"""A split of a corpus: finding its files, and reading them as (source, target) pairs."""
+"""Finding the files of a split, and the reader for them."""
 
-import json
-import unicodedata
+import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import zip_longest
 from pathlib import Path
-from typing import Protocol
 
-from specdec.data.lines import read_lines
+from specdec.data.bpe import unsegment
+from specdec.data.formats.aligned import AlignedFiles
+from specdec.data.formats.base import Split, TextPair
+from specdec.data.formats.binarised import Binarised
+from specdec.data.formats.markup import Xml
+from specdec.data.formats.records import JsonLines, Parquet
+from specdec.data.formats.sgml import Sgml
+from specdec.data.formats.stories import Stories
+from specdec.data.formats.table import Table
 from specdec.errors import SpecDecError
 
+__all__ = ["JoinedTargets", "MissingSplitError", "Split", "find_split"]
 
-class Split(Protocol):
-    @property
-    def files(self) -> list[Path]: ...
-
-    def pairs(self) -> Iterator[tuple[str, str]]: ...
-
-
-@dataclass(frozen=True)
-class AlignedFiles:
-    """Line n of `target` belongs to line n of `source`."""
-
-    source: Path
-    target: Path
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.source, self.target]
-
-    def pairs(self) -> Iterator[tuple[str, str]]:
-        blank = 0  # held back until text follows: blank lines at the end of either file are not examples
-        for source, target in zip_longest(read_lines(self.source), read_lines(self.target)):
-            if not ((source or "").strip() or (target or "").strip()):
-                blank += 1
-                continue
-            if source is None or target is None:
-                counts = [sum(1 for _ in read_lines(file)) for file in self.files]
-                raise SpecDecError(
-                    f"{self.source} has {counts[0]:,} lines and {self.target} has {counts[1]:,}. "
-                    "The two sides need one line for each example."
-                )
-            yield from [("", "")] * blank
-            blank = 0
-            yield source, target
-
-
-@dataclass(frozen=True)
-class JsonLines:
-    """One JSON object a line, with a field for each side."""
-
-    file: Path
-    source: str
-    target: str
-
-    @property
-    def files(self) -> list[Path]:
-        return [self.file]
-
-    def pairs(self) -> Iterator[tuple[str, str]]:
-        for number, line in enumerate(read_lines(self.file), 1):
-            if line.strip():
-                place = f"{self.file}, line {number},"
-                try:
-                    record = json.loads(line)
-                except (ValueError, RecursionError) as error:
-                    raise SpecDecError(f"{place} is not JSON ({error}). Put one object on each line.") from error
-                if not isinstance(record, dict):
-                    raise SpecDecError(f"{place} is not a JSON object. Put one object on each line.")
-                yield _field(record, self.source, place), _field(record, self.target, place)
-
-
-def _field(record: dict[str, object], name: str, place: str) -> str:
-    text = record.get(name)
-    if not isinstance(text, str):
-        raise SpecDecError(
-            f"{place} has no text in the field {name!r}. Set data.source and data.target to two of: "
-            f"{', '.join(record)}."
-        )
-    return unicodedata.normalize("NFC", text)
+_ONE_FILE: dict[str, type[Split]] = {
+    ".jsonl": JsonLines,
+    ".ndjson": JsonLines,
+    ".json": JsonLines,
+    ".parquet": Parquet,
+    ".tsv": Table,
+    ".csv": Table,
+    ".tmx": Xml,
+    ".xml": Xml,
+}
+_ALSO_BY_NAME: dict[str, type[Split]] = {".story": Stories, ".tab": Table, ".txt": Table}  # never tried after a stem
 
 
 class MissingSplitError(SpecDecError):
     """The files of a split are not there."""
 
 
-def find_split(path: Path, source: str, target: str) -> Split:
-    """`path` is a JSON Lines file with the fields `source` and `target`, or the stem of two files that end so."""
-    if path.name.lower().endswith((".jsonl", ".jsonl.gz")):
-        return JsonLines(_existing([path])[0], source, target)
-    if Path(f"{path}.jsonl").is_file():
-        return JsonLines(Path(f"{path}.jsonl"), source, target)
-    return AlignedFiles(*_existing([Path(f"{path}.{side}") for side in (source, target)]))
+@dataclass(frozen=True)
+class JoinedTargets(Split):
+    """A segmented split as references: a model writes whole words, so its pieces are joined."""
+
+    segmented: Split
+
+    def pairs(self) -> Iterator[TextPair]:
+        return ((source, unsegment(target)) for source, target in self.segmented.pairs())
 
 
-def _existing(paths: list[Path]) -> list[Path]:
-    found = [path if path.is_file() else Path(f"{path}.gz") for path in paths]
-    missing = [str(path) for path, file in zip(paths, found, strict=True) if not file.is_file()]
-    if missing:
-        raise MissingSplitError(
-            f"Cannot find {' and '.join(missing)}. Put the corpus there, or point data.root (or SPECDEC_DATA) "
-            "at the folder that holds it."
+def find_split(path: Path, source: str, target: str, segmented: bool = False) -> Split:
+    """`path` is a file, a folder of stories, or the stem of the split's files: their names but for the endings."""
+    if source.casefold() == target.casefold():
+        raise SpecDecError(f"data.source and data.target are both {source!r}. Set one to the other side.")
+    sides, folder = (source, target), _Folder(path.parent)
+    name = path.name.removesuffix(".gz").removesuffix(".GZ")
+    one_side = re.fullmatch(
+        rf"(.+?)(?:(?:-src|-ref)(?=\.[^.]+\.sgml?$))?\.(?:{re.escape(source)}|{re.escape(target)})(\.\w+)?", name, re.I
+    )
+    named = folder.find(name)
+    reader = (_ONE_FILE | _ALSO_BY_NAME).get(Path(name).suffix.lower())
+    split = _two_sided(folder, one_side[1], sides, segmented) if named and one_side else None
+    if split and named[0] in split.files:
+        return split
+    if named and reader:
+        return reader([path] if path.is_file() else named, sides)
+
+    if split := _two_sided(folder, path.name, sides, segmented):
+        return split
+    for ending, reader in _ONE_FILE.items():
+        if files := folder.find(path.name + ending) or folder.shards(path.name, ending):
+            return reader(files, sides)
+    if stories := _Folder(path).ending_in(".story"):
+        return Stories(stories, sides)
+    raise _not_found(path, folder, sides)
+
+
+def _two_sided(folder: "_Folder", stem: str, sides: tuple[str, str], segmented: bool) -> Split | None:
+    source, target = sides
+    for start in (stem, f"{stem}.{source}-{target}", f"{stem}.{target}-{source}"):
+        for ending in ("", ".txt"):
+            if files := folder.find(*(f"{start}.{side}{ending}" for side in sides)):
+                return AlignedFiles(files, sides)
+        for roles in (("-src", "-ref"), ("-ref", "-src"), ("-src", "-src"), ("", "")):
+            for ending in (".sgm", ".sgml"):
+                if files := folder.find(f"{start}{roles[0]}.{source}{ending}", f"{start}{roles[1]}.{target}{ending}"):
+                    return Sgml(files, sides)
+        if folder.find(*(f"{start}.{side}.idx" for side in sides)):
+            names = [
+                name for side in sides for name in (f"{start}.{side}.idx", f"{start}.{side}.bin", f"dict.{side}.txt")
+            ]
+            return Binarised(folder.require(names), sides, segmented)
+    return None
+
+
+def _not_found(path: Path, folder: "_Folder", sides: tuple[str, str]) -> SpecDecError:
+    if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises if not permitted)
+        return SpecDecError(
+            f"{path} does not end in {', '.join(_ONE_FILE)}, and is not one of two files that end in "
+            f".{sides[0]} and .{sides[1]}. Rename it, or set data.source and data.target to the files' endings."
         )
-    return found
+    if Path(path.name.removesuffix(".gz")).suffix.lower() in _ONE_FILE:
+        wanted = str(path)
+    else:
+        absent = [f"{path}.{side}" for side in sides if not folder.find(f"{path.name}.{side}")]
+        wanted = " and ".join(absent) + (f", or {path.name} in another format" if len(absent) == 2 else "")
+    near = sorted(name for name in folder.names if name.lower().startswith(path.name.lower()))
+    return MissingSplitError(
+        f"Cannot find {wanted}. "
+        + (f"The folder has {', '.join(near[:6])}. " if near else "")
+        + "Put the corpus there, or point data.root (or SPECDEC_DATA) at the folder that holds it."
+    )
+
+
+class _Folder:
+    """The files of a folder, by name in any letter case, gzipped or not."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            with os.scandir(path) as entries:
+                self.names = {entry.name for entry in entries if entry.is_file()}
+        except PermissionError as error:
+            raise SpecDecError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from error
+        except (OSError, ValueError):
+            self.names = set()
+        self._folded = {name.lower().removesuffix(".gz"): name for name in sorted(self.names, reverse=True)}
+
+    def find(self, *names: str) -> list[Path]:
+        """The file for each of `names`, or nothing if one is absent."""
+        found = [name if name in self.names else self._folded.get(name.lower(), "") for name in names]
+        return [self.path / name for name in found] if all(found) else []
+
+    def require(self, names: list[str]) -> list[Path]:
+        if absent := [name for name in names if not self.find(name)]:
+            raise MissingSplitError(f"{self.path} lacks {', '.join(absent[:6])}. Put all the split's files there.")
+        return self.find(*names)
+
+    def shards(self, stem: str, ending: str) -> list[Path]:
+        """All of `stem-00000-of-00003.parquet` and its kin, as Hugging Face names them."""
+        pattern = re.compile(rf"{re.escape(stem)}-\d{{5}}-of-(\d{{5}}){re.escape(ending)}", re.I)
+        count = max((int(shard[1]) for shard in map(pattern.fullmatch, self._folded) if shard), default=0)
+        return self.require([f"{stem}-{number:05}-of-{count:05}{ending}" for number in range(count)])
+
+    def ending_in(self, ending: str) -> list[Path]:
+        """Not the hidden twins that macOS adds to an archive."""
+        return self.find(*sorted(name for name in self._folded if name.endswith(ending) and not name.startswith(".")))

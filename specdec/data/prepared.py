@@ -1,16 +1,21 @@
 """Tokenised corpora in memory-mapped files."""
 
 import logging
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from specdec.data.corpus import Split
+from specdec.console import progress
+from specdec.data.formats.base import Split, TextPair
+from specdec.data.formats.binarised import Binarised
+from specdec.data.parallel import parallel_map
 from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, Tokenizer, learn_sentencepiece
 from specdec.errors import SpecDecError
 from specdec.storage import cached, read_json, write_json
@@ -18,8 +23,10 @@ from specdec.storage import cached, read_json, write_json
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+VOCABULARY_TEXT = 128_000_000  # characters, at most, that a vocabulary is learned from: SentencePiece holds them all
 _SIDES = ("source", "target")
 _INTEGER = np.dtype("<i4")
+_CHUNK = 1000  # pairs that are tokenised together
 
 T = TypeVar("T")
 Pair = tuple[Sequence[int], Sequence[int]]
@@ -50,72 +57,132 @@ class Prepared:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         summary = read_json(folder / "prepared.json", FORMAT_VERSION)
+        if not isinstance(summary.get("pairs"), int) or not isinstance(summary.get("dropped"), dict):
+            raise SpecDecError(f"{folder} is damaged. Delete it to have it made again.")
         self.dropped: dict[str, int] = summary["dropped"]
+        self.truncated: int = summary.get("truncated", 0)
         self.source, self.target = (Side(folder / side, summary["pairs"]) for side in _SIDES)
 
     def __len__(self) -> int:
         return len(self.source)
 
 
+def joint_vocabulary(split: Split, size: int) -> SentencePiece:
+    """One SentencePiece model for both sides of `split`, from the cache or learned now."""
+
+    def learn(folder: Path) -> None:
+        sample, count = _sample(split.pairs(), VOCABULARY_TEXT)
+        if not any(map(any, sample)):
+            raise SpecDecError(f"There is no text in {split.files[0]}. Check data.train.")
+        log.info("Learning a vocabulary from %s of %s pairs", f"{len(sample):,}", f"{count:,}")
+        sample.reverse()  # and popped, so that each pair is freed as SentencePiece takes its copy
+        texts = chain.from_iterable(sample.pop() for _ in range(len(sample)))
+        learn_sentencepiece(texts, size, folder / SENTENCEPIECE_FILE)
+
+    return SentencePiece(cached("vocabulary", [split.files, split.sides, size], learn) / SENTENCEPIECE_FILE)
+
+
+def _sample(pairs: Iterable[TextPair], characters: int) -> tuple[list[TextPair], int]:
+    """All the pairs if they fit in `characters`, or else a half, a quarter, ... of them. And how many there are."""
+    generator = random.Random(0)
+    kept: list[TextPair] = []
+    share, size, count = 1.0, 0, 0
+    for pair in pairs:
+        count += 1
+        if generator.random() < share:
+            kept.append(pair)
+            size += len(pair[0]) + len(pair[1])
+            if size > characters:
+                kept = [pair for pair in kept if generator.random() < 0.5]
+                share, size = share / 2, sum(map(len, chain.from_iterable(kept)))
+    return kept, count
+
+
+def prepare(
+    split: Split, tokenizer: Tokenizer, max_length: int, truncate: bool = False, workers: int | None = None
+) -> Prepared:
+    """`split` as token ids, from the cache or tokenised now. With `truncate` a long source is cut, not dropped."""
+    if max_length < 2:
+        raise SpecDecError(f"data.max_length must be at least 2, not {max_length}.")
+    pack = partial(_pack, max_length=max_length, truncate=truncate)
+
+    def build(folder: Path) -> None:
+        if isinstance(split, Binarised) and split.dictionaries() == [getattr(tokenizer, "tokens", None)] * 2:
+            blocks: Iterator[_Block] = map(pack, chunks(split.id_pairs(), _CHUNK))
+        else:
+            blocks = parallel_map(lambda texts: pack(_encode(texts, tokenizer)), chunks(split.pairs(), _CHUNK), workers)
+        _write(folder, blocks, quiet=False)
+
+    name = split.files[0].name  # it can give the order of a table's columns
+    ingredients = [FORMAT_VERSION, split.files, name, split.sides, tokenizer.files, max_length, truncate]
+    prepared = Prepared(cached("prepared", ingredients, build))
+    notes = [f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items()]
+    if prepared.truncated:
+        notes.append(f"; cut {prepared.truncated:,} sources to {max_length} tokens")
+    log.info("%s training pairs%s", f"{len(prepared):,}", "".join(notes))
+    return prepared
+
+
 def write_prepared(folder: Path, pairs: Iterable[Pair], max_length: int) -> None:
     """Write the `pairs` that are fit to train on, and count the others."""
+    _write(folder, (_pack(chunk, max_length) for chunk in chunks(pairs, _CHUNK)), quiet=True)
+
+
+def cut(ids: Sequence[int], length: int) -> list[int]:
+    """At most `length` of `ids`, still ending with their EOS."""
+    return [*ids[: length - 1], ids[-1]] if len(ids) > length else list(ids)
+
+
+def _encode(pairs: list[TextPair], tokenizer: Tokenizer) -> Iterator[Pair]:
+    """An empty side gets no ids at all: some tokenizers would give it two special ones, and hide that it is empty."""
+    sources, targets = zip(*pairs, strict=True)
+    for pair, source, target in zip(pairs, tokenizer.encode(sources), tokenizer.encode_targets(targets), strict=True):
+        yield (source, target) if all(pair) else ([], [])
+
+
+class _Block(NamedTuple):
+    contents: list[bytes]  # what to add to the source's ids and lengths, then to the target's
+    kept: int
+    dropped: Counter[str]
+    truncated: int
+
+
+def _pack(pairs: Iterable[Pair], max_length: int, truncate: bool = False) -> _Block:
+    sides: tuple[list[Sequence[int]], ...] = ([], [])
     dropped: Counter[str] = Counter()
+    truncated = 0
+    for source, target in pairs:
+        too_long = len(source) > max_length
+        if len(source) < 2 or len(target) < 2:
+            dropped["an empty side"] += 1
+        elif len(target) > max_length or (too_long and not truncate):
+            dropped[f"over {max_length} tokens"] += 1
+        else:
+            sides[0].append(cut(source, max_length) if too_long else source)
+            sides[1].append(target)
+            truncated += too_long
+    numbers = (values for side in sides for values in (chain.from_iterable(side), map(len, side)))
+    return _Block([np.fromiter(values, _INTEGER).tobytes() for values in numbers], len(sides[0]), dropped, truncated)
 
-    def fit(pair: Pair) -> bool:
-        shorter, longer = sorted(map(len, pair))
-        reason = "an empty side" if shorter < 2 else f"over {max_length} tokens" if longer > max_length else None
-        if reason:
-            dropped[reason] += 1
-        return reason is None
 
-    count = 0
+def _write(folder: Path, blocks: Iterable[_Block], quiet: bool) -> None:
+    dropped: Counter[str] = Counter()
+    count = truncated = 0
     with ExitStack() as stack:
-        ids, lengths = (
-            [stack.enter_context((folder / f"{side}.{kind}").open("wb")) for side in _SIDES]
-            for kind in ("ids", "lengths")
-        )
-        for chunk in chunks(filter(fit, pairs), 10_000):
-            count += len(chunk)
-            for side, sentences in enumerate(zip(*chunk, strict=True)):
-                ids[side].write(np.fromiter(chain.from_iterable(sentences), _INTEGER).tobytes())
-                lengths[side].write(np.fromiter(map(len, sentences), _INTEGER).tobytes())
+        names = [f"{side}.{kind}" for side in _SIDES for kind in ("ids", "lengths")]
+        files = [stack.enter_context((folder / name).open("wb")) for name in names]
+        advance = stack.enter_context(progress("Tokenising", None, hidden=quiet))
+        for block in blocks:
+            for file, content in zip(files, block.contents, strict=True):
+                file.write(content)
+            count, truncated = count + block.kept, truncated + block.truncated
+            dropped += block.dropped
+            advance(block.kept)
     if not count:
         raise SpecDecError(
             f"No training pair is usable (dropped: {dict(dropped)}). Check data.train and data.max_length."
         )
-    write_json(folder / "prepared.json", {"pairs": count, "dropped": dict(dropped)}, FORMAT_VERSION)
-
-
-def joint_vocabulary(split: Split, sides: tuple[str, str], size: int) -> SentencePiece:
-    """One SentencePiece model for both sides of `split`, from the cache or learned now."""
-
-    def learn(folder: Path) -> None:
-        # SentencePiece would swallow an error raised while it reads, so the files are checked first.
-        log.info("Learning a vocabulary from %s pairs", f"{sum(1 for _ in split.pairs()):,}")
-        learn_sentencepiece(chain.from_iterable(split.pairs()), size, folder / SENTENCEPIECE_FILE)
-
-    return SentencePiece(cached("vocabulary", [split.files, sides, size], learn) / SENTENCEPIECE_FILE)
-
-
-def prepare(
-    split: Split, sides: tuple[str, str], tokenizer: Tokenizer, max_length: int, truncate: bool = False
-) -> Prepared:
-    """`split` as token ids, from the cache or tokenised now."""
-
-    def encode(texts: Sequence[str], cut: bool) -> list[list[int]]:
-        rows = (ids if text.strip() else [] for text, ids in zip(texts, tokenizer.encode(texts), strict=True))
-        return [ids[: max_length - 1] + ids[-1:] if cut and len(ids) > max_length else ids for ids in rows]
-
-    def tokenised() -> Iterator[Pair]:
-        for chunk in chunks(split.pairs(), 10_000):
-            sources, targets = zip(*chunk, strict=True)
-            yield from zip(encode(sources, truncate), encode(targets, False), strict=True)
-
-    ingredients = [FORMAT_VERSION, split.files, sides, tokenizer.files, max_length, truncate]
-    prepared = Prepared(cached("prepared", ingredients, lambda to: write_prepared(to, tokenised(), max_length)))
-    dropped = "".join(f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items())
-    log.info("%s training pairs%s", f"{len(prepared):,}", dropped)
-    return prepared
+    write_json(folder / "prepared.json", {"pairs": count, "dropped": dropped, "truncated": truncated}, FORMAT_VERSION)
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

@@ -1,14 +1,13 @@
 """The corpora that a config names."""
 
-import os
 from pathlib import Path
 from typing import TypeVar
 
 from specdec.config.data import DataConfig
-from specdec.data.corpus import Split, find_split
+from specdec.data.corpus import JoinedTargets, Split
+from specdec.data.standard import corpora_folder, open_split
 from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError, unknown
-from specdec.storage import cache_root
 
 T = TypeVar("T")
 
@@ -21,8 +20,24 @@ def split(data: DataConfig, name: str) -> Split:
     path = getattr(data, name)
     if not path:
         raise SpecDecError(f"This task needs data.{name}. Set it, or choose an experiment that does.")
-    root = data.root or (toy_root() if data.toy else os.environ.get("SPECDEC_DATA") or cache_root() / "corpora")
-    return find_split(Path(root).expanduser() / Path(path).expanduser(), data.source, data.target)
+    segmented = data.segmented or bool(data.dictionary and not data.bpe_codes)
+    # A split that has a bundled stand-in is not worth waiting for.
+    found = open_split(path, (data.source, data.target), _root(data), segmented, fetch=path not in data.samples)
+    return JoinedTargets(found.files, found.sides, found) if segmented and name != "train" else found
+
+
+def file(data: DataConfig, key: str) -> Path:
+    """The file that `data.<key>` names: under the root like a split, or else from the working folder."""
+    path = Path(getattr(data, key)).expanduser()
+    places = dict.fromkeys([corpora_folder(_root(data)) / path, path])
+    for place in places:
+        if place.is_file():
+            return place
+    raise SpecDecError(f"Cannot find the file {' or '.join(map(str, places))}. Check data.{key}.")
+
+
+def _root(data: DataConfig) -> str | Path | None:
+    return data.root or (toy_root() if data.toy else None)
 
 
 def first_examples(data: DataConfig, examples: list[T], name: str) -> list[T]:

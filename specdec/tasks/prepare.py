@@ -1,6 +1,8 @@
 """`task=prepare`: learn the vocabulary and tokenise the training split. Training does this itself when needed."""
 
 from specdec.config import Config
+from specdec.config.data import DataConfig
+from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
@@ -15,15 +17,33 @@ def run(config: Config) -> None:
 def vocabulary(config: Config) -> Tokenizer:
     """The verifier's tokenizer if there is a verifier, or the one that `data` names, or else a learned one."""
     data = config.data
+    if (data.bpe_codes or data.segmented) and not (data.dictionary or config.verifier.path):
+        raise SpecDecError("BPE codes and segmented text need their dictionary. Set data.dictionary.")
+    if data.dictionary and data.tokenizer:
+        raise SpecDecError("data.dictionary and data.tokenizer are both set. Set one of them to null.")
     model = inputs.verifier_path(config) if config.verifier.path else data.tokenizer
     if not model:
-        return joint_vocabulary(corpora.split(data, "train"), (data.source, data.target), data.vocab_size)
+        return _subwords(data) if data.dictionary else joint_vocabulary(corpora.split(data, "train"), data.vocab_size)
     tokenizer = read_tokenizer(locate(model))
     if tokenizer is None:
         raise SpecDecError(f"{model} has no tokenizer, and task={config.task} needs one. Put its files there.")
-    return tokenizer
+    if not data.dictionary:
+        return tokenizer
+    named = _subwords(data)
+    if named.vocabulary() != tokenizer.vocabulary():
+        raise SpecDecError(
+            f"{model} was not trained with {data.dictionary}. Set data.dictionary to its own, or to null."
+        )
+    return named
+
+
+def _subwords(data: DataConfig) -> Tokenizer:
+    if data.segmented and data.bpe_codes:
+        raise SpecDecError("data.bpe_codes would segment the text again. Set it to null, or data.segmented=false.")
+    codes = corpora.file(data, "bpe_codes") if data.bpe_codes else None
+    return SubwordTokenizer(corpora.file(data, "dictionary"), codes, data.source, data.target)
 
 
 def training_pairs(config: Config, tokenizer: Tokenizer) -> Prepared:
     data = config.data
-    return prepare(corpora.split(data, "train"), (data.source, data.target), tokenizer, data.max_length, data.truncate)
+    return prepare(corpora.split(data, "train"), tokenizer, data.max_length, data.truncate, data.workers)

@@ -1,0 +1,146 @@
+"""The standard corpora: where each split is published, and fetching it into the user's cache."""
+
+import hashlib
+import logging
+import os
+import tarfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from specdec.data.corpus import MissingSplitError, Split, find_split
+from specdec.data.download import DownloadError, download
+from specdec.errors import SpecDecError
+from specdec.storage import cache_root, replacing
+
+log = logging.getLogger(__name__)
+
+_MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/master/data/task1/raw"
+_MULTI30K_SPLITS = {"multi30k/train": "train", "multi30k/val": "val", "multi30k/test2016": "test_2016_flickr"}
+_MULTI30K_LANGUAGES = {"en", "de", "fr", "cs"}
+_HUB_SPLITS = {  # the dataset repository, the folder in it, and the number of Parquet shards
+    "wmt14-en-de/train": ("wmt/wmt14", "de-en", 3),
+    "wmt16-en-ro/train": ("wmt/wmt16", "ro-en", 1),
+    "cnndm/train": ("abisee/cnn_dailymail", "3.0.0", 3),
+    "cnndm/validation": ("abisee/cnn_dailymail", "3.0.0", 1),
+    "cnndm/test": ("abisee/cnn_dailymail", "3.0.0", 1),
+    "xsum/train": ("EdinburghNLP/xsum", "data", 1),
+    "xsum/validation": ("EdinburghNLP/xsum", "data", 1),
+    "xsum/test": ("EdinburghNLP/xsum", "data", 1),
+}
+_SACREBLEU_SPLITS = {  # its names for the test set and the languages
+    "wmt14-en-de/newstest2013": ("wmt13", "en-de"),
+    "wmt14-en-de/newstest2014": ("wmt14/full", "en-de"),
+    "wmt16-en-ro/newsdev2016": ("wmt16/dev", "en-ro"),
+    "wmt16-en-ro/newstest2016": ("wmt16", "en-ro"),
+}
+
+
+@dataclass(frozen=True)
+class Published:
+    path: str  # under the root
+    url: str
+    member: str | None = None  # where `url` is an archive, the file in it
+    md5: str | None = None
+
+
+def published(name: str, sides: tuple[str, str]) -> list[Published]:
+    """The files of the standard split `name`, or none if there is no such split."""
+    if name in _HUB_SPLITS:
+        repository, folder, count = _HUB_SPLITS[name]
+        hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+        paths = [f"{name}-{number:05}-of-{count:05}.parquet" for number in range(count)]
+        return [
+            Published(path, f"{hub}/datasets/{repository}/resolve/main/{folder}/{Path(path).name}") for path in paths
+        ]
+    if name in _SACREBLEU_SPLITS:
+        from sacrebleu.dataset import DATASETS
+
+        test_set, languages = _SACREBLEU_SPLITS[name]
+        dataset = DATASETS[test_set]
+        members = zip(languages.split("-"), dataset.langpairs[languages], strict=True)
+        [url], [md5] = dataset.data or [], dataset.md5 or []
+        return [Published(f"{name}.{side}.sgm", url, member, md5) for side, member in members]
+    if name in _MULTI30K_SPLITS and set(sides) <= _MULTI30K_LANGUAGES:
+        return [Published(f"{name}.{side}.gz", f"{_MULTI30K}/{_MULTI30K_SPLITS[name]}.{side}.gz") for side in sides]
+    return []
+
+
+def corpora_folder(root: str | Path | None) -> Path:
+    return Path(root or os.environ.get("SPECDEC_DATA") or cache_root() / "corpora").expanduser()
+
+
+def open_split(
+    name: str, sides: tuple[str, str], root: str | Path | None = None, segmented: bool = False, fetch: bool = True
+) -> Split:
+    """The split `name` under `root` or $SPECDEC_DATA, which are only read, or else in the cache, which is filled."""
+    given, folder = root or os.environ.get("SPECDEC_DATA"), corpora_folder(root)
+    path = folder / Path(name).expanduser()
+    try:
+        return find_split(path, *sides, segmented)
+    except MissingSplitError as error:
+        files = published(Path(name).as_posix(), sides) if fetch else []
+        if not files:
+            raise
+        if given:
+            raise MissingSplitError(
+                f"{error} With neither set, it is downloaded to the cache. {_by_hand(files, folder)}"
+            ) from error
+    try:
+        _fetch(files, folder)
+    except DownloadError as error:
+        raise MissingSplitError(
+            f"Cannot download {name}: {error}. Run again to go on from where it stopped, or set data.root to a "
+            f"folder that has it. {_by_hand(files, folder)}"
+        ) from error
+    return find_split(path, *sides, segmented)
+
+
+def _by_hand(files: list[Published], root: Path) -> str:
+    lines = (
+        f"  {f'{file.member} in ' if file.member else ''}{file.url}\n    as {root / file.path}"
+        for file in files
+        if not os.path.exists(root / file.path)  # noqa: PTH110 (Path.exists raises if not permitted)
+    )
+    return "\n".join(["To fetch it yourself, save", *lines])
+
+
+def _fetch(files: list[Published], root: Path) -> None:
+    for switch in ("SPECDEC_OFFLINE", "HF_HUB_OFFLINE"):
+        if os.environ.get(switch, "").lower() in ("1", "on", "yes", "true"):
+            raise DownloadError(f"{switch} is set")
+    for file in files:
+        target = root / file.path
+        # Two archives can have one name, and two files one archive.
+        archive = root / "archives" / f"{hashlib.sha256(file.url.encode()).hexdigest()[:12]}-{Path(file.url).name}"
+        fetched = archive if file.member else target
+        try:
+            fetched.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(fetched.with_name(f".{fetched.name}.lock")):
+                if not (target.exists() or fetched.exists()):
+                    log.info("Downloading %s to %s", file.url, fetched.parent)
+                    download(file.url, fetched, file.md5)
+                if file.member and not target.exists():
+                    _extract(archive, file.member, target)
+        except OSError as error:
+            raise SpecDecError(
+                f"Cannot write to the cache {root}: {error.strerror}. Set SPECDEC_CACHE to another folder."
+            ) from error
+
+
+def _extract(archive: Path, member: str, target: Path) -> None:
+    """Only the content of `member` is used: no name in the archive decides where anything is written."""
+    try:
+        with tarfile.open(archive) as tar:
+            entry = next((entry for entry in tar if os.path.normpath(entry.name) == member), None)
+            stream = tar.extractfile(entry) if entry else None
+            if stream is None:
+                raise DownloadError(f"{archive} does not hold {member}")
+            content = stream.read()
+    except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
+        archive.unlink()
+        raise DownloadError(f"{archive} was damaged ({error})") from error
+    with replacing(target) as temporary:
+        temporary.write_bytes(content)

@@ -16,6 +16,7 @@ SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPECDEC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("SPECDEC_OFFLINE", "1")
         for name in ("SPECDEC_DATA", "SPECDEC_KERNELS"):
             patch.delenv(name, raising=False)
         yield

@@ -110,7 +110,7 @@ def assert_greedy(verifier, source, output, expected):
 class Scripted:
     """A drafter that proposes whatever `script(row)` says."""
 
-    block_size, largest_block = 4, 8
+    block_size, largest_block, reads_states = 4, 8, False
 
     def __init__(self, script):
         self.script = script

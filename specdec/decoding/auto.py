@@ -12,8 +12,8 @@ from specdec.decoding.acceptance import Acceptance
 from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row
-from specdec.decoding.rules import Strict, Verdict
+from specdec.decoding.row import Draft, Row, Verdict
+from specdec.decoding.rules import Strict
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
 _PROBE_SHARE = 0.01  # of the time, spent on trying a drafter that has not been paying
@@ -45,7 +45,8 @@ class AutoBlocks:
         self.drafter, self.verifier, self.experience, self.job = drafter, verifier, experience, job
         self._drafting = drafter.begin(job)
         # Under sampling, a block's length must not depend on the tokens drawn for it, or the output is biased.
-        self._by_confidence = isinstance(job.rule, Strict)
+        # Nor is a model's confidence worth waiting for a device.
+        self._by_confidence = isinstance(job.rule, Strict) and not (job.on_device and drafter.seconds(1, 1))
         self._costs: dict[int, tuple[list[float], list[float]]] = {}
         self._rate = 0.0
         self._guess = self._shown = Draft([])  # the last draft, and the part of it that was verified
@@ -70,8 +71,9 @@ class AutoBlocks:
             spent = time.perf_counter() - begun
             if not size:
                 experience.credit -= 0 if free else spent
-            elif drafting[self._guess.width] and not self._resumed:  # catching up after a pause is not typical
-                experience.time_drafting(spent, drafting[self._guess.width])
+            elif (bare := drafting[self._guess.width]) and not self._resumed:  # catching up is not typical
+                # A device is still at work when the host is done.
+                experience.time_drafting(max(spent, bare) if self.job.on_device else spent, bare)
             self._shown = self._trimmed(self._guess) if self._by_confidence else self._guess
         self._resumed = not size
         return self._shown

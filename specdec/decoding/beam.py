@@ -7,7 +7,7 @@ import torch
 
 from specdec.decoding.job import Job
 from specdec.decoding.row import Row
-from specdec.decoding.runner import Sources
+from specdec.decoding.runner import seats_for
 from specdec.decoding.settings import Settings
 from specdec.models.transformer import Transformer
 
@@ -65,7 +65,7 @@ def run_beams(network: Transformer, waiting: list[Row], job: Job, settings: Sett
     """Decode all `waiting` rows, and yield the batch after each step."""
     beams, vocab = settings.num_beams, job.vocab_size
     candidates = min(beams * max(2, 1 + len(job.eos)), beams * vocab)  # enough that `beams` of them go on
-    sources = Sources(network, job.batch_size, job.longest_source)  # a source's beams share its one encoding
+    sources = seats_for(network, job)  # a source's beams share its one encoding
     past = network.new_cache(job.batch_size * beams, job.longest_target)
 
     for first in range(0, len(waiting), job.batch_size):

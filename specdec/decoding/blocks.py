@@ -3,8 +3,7 @@
 from typing import Protocol
 
 from specdec.decoding.drafters.base import Drafting
-from specdec.decoding.row import Draft, Row
-from specdec.decoding.rules import Verdict
+from specdec.decoding.row import Draft, Row, Verdict
 
 
 class Blocks(Protocol):

@@ -2,33 +2,50 @@
 
 import time
 from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
 
 import torch
+from torch import Tensor
 
-from specdec.models.checkpoint import Network
-from specdec.models.transformer import Transformer
+from specdec.models.cache import Cache
+from specdec.models.transformer import Decoding, Transformer
+
+Pass = Callable[[], Tensor]
 
 _LADDER = (1, 2, 4, 6, 8, 12, 16, 24, 48, 96, 192, 384, 768)  # tokens in a pass
+_GPU_LADDER = (1, 24, 192, 768)  # its cost is flat for longer, and each rung has a graph to capture
 _BUDGET = 0.35  # seconds of measuring
-_SOURCE_LENGTH = 16
+SOURCE_LENGTH = 16
 
 
 class PassCost:
-    """A pass costs by its tokens: flat while reading the weights is the limit, then in proportion."""
+    """A pass costs by its tokens: flat while reading the weights is the limit, then in proportion.
 
-    def __init__(self, network: Network) -> None:
-        self.network = network
+    `prepare(rows, width)` returns a pass of that size over blank inputs.
+    """
+
+    def __init__(self, network: Decoding, prepare: Callable[[int, int], Pass]) -> None:
+        self.network, self.prepare = network, prepare
         self._curves: dict[int, list[float]] = {}
 
+    @classmethod
+    def of(cls, network: Transformer) -> "PassCost":
+        return cls(network, partial(_autoregressive_pass, network))
+
+    @property
+    def ladder(self) -> tuple[int, ...]:
+        return _LADDER if self.network.device.type == "cpu" else _GPU_LADDER
+
     def seconds(self, rows: int, width: int) -> float:
-        curve = self.curve()
+        curve, ladder = self.curve(), self.ladder
         tokens = rows * width
-        upper = bisect_left(_LADDER, tokens)
+        upper = bisect_left(ladder, tokens)
         if upper >= len(curve):  # beyond what there was time to measure: the slope of the last stretch
             lower, upper = max(0, len(curve) - 3), len(curve) - 1
         else:
             lower, upper = max(0, upper - 1), max(1, upper)
-        share = (tokens - _LADDER[lower]) / (_LADDER[upper] - _LADDER[lower])
+        share = (tokens - ladder[lower]) / (ladder[upper] - ladder[lower])
         return curve[lower] + share * (curve[upper] - curve[lower])
 
     def curve(self) -> list[float]:
@@ -40,30 +57,37 @@ class PassCost:
     @torch.inference_mode()
     def _measure(self) -> list[float]:
         """Climb the ladder for a third of the budget, then repeat those rungs and keep the best of each."""
+        ladder = self.ladder
+        curve = [self._time(tokens) for tokens in ladder] if ladder is _GPU_LADDER else []
         begun = time.perf_counter()
-        curve: list[float] = []
-        while len(curve) < 2 or (len(curve) < len(_LADDER) and time.perf_counter() - begun < _BUDGET / 3):
-            curve.append(self._time(_LADDER[len(curve)]))
+        while len(curve) < 2 or (len(curve) < len(ladder) and time.perf_counter() - begun < _BUDGET / 3):
+            curve.append(self._time(ladder[len(curve)]))
         for _ in range(4):
             for rung, best in enumerate(curve):
                 if time.perf_counter() - begun < _BUDGET:
-                    curve[rung] = min(best, self._time(_LADDER[rung]))
+                    curve[rung] = min(best, self._time(ladder[rung]))
         # Noise only ever adds time, and a wider pass is never cheaper.
         return [min(curve[rung:]) for rung in range(len(curve))]
 
     def _time(self, tokens: int) -> float:
-        network = self.network
         rows = -(-tokens // 24)
-        inputs = network.pad([[0] * (tokens // rows)] * rows)
-        memory, past = network.new_cache(rows, _SOURCE_LENGTH), network.new_cache(rows, inputs.shape[1])
-        memory.lengths[:] = [_SOURCE_LENGTH] * rows
-        memory.reserve(_SOURCE_LENGTH)
-        past.reserve(inputs.shape[1])
+        run = self.prepare(rows, tokens // rows)
         begun = time.perf_counter()
-        if isinstance(network, Transformer):
-            hidden = network.decode(inputs, memory, past)
-        else:
-            source = network.pad([[0] * _SOURCE_LENGTH] * rows)
-            hidden = network.decode(inputs, [inputs.shape[1]] * rows, source, memory)
-        network.logits(hidden).amax(-1).tolist()  # reading a result back waits for the device
+        run().amax(-1).tolist()  # reading a result back waits for the device
         return time.perf_counter() - begun
+
+
+def blank(cache: Cache, length: int, columns: int) -> Cache:
+    cache.lengths[:] = [length] * len(cache.lengths)
+    cache.reserve(columns)
+    return cache
+
+
+def blank_memory(network: Decoding, rows: int) -> Cache:
+    return blank(network.new_cache(rows, SOURCE_LENGTH), SOURCE_LENGTH, SOURCE_LENGTH)
+
+
+def _autoregressive_pass(network: Transformer, rows: int, width: int) -> Pass:
+    tokens, memory = network.pad([[0] * width] * rows), blank_memory(network, rows)
+    past = blank(network.new_cache(rows, width), 0, width)
+    return lambda: network.logits(network.decode(tokens, memory, past))

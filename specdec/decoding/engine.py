@@ -16,9 +16,9 @@ from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.job import Job
-from specdec.decoding.loop import run_rounds, run_unverified
+from specdec.decoding.loop import keeping_states, run_rounds, run_unverified
 from specdec.decoding.row import Row
-from specdec.decoding.rules import Relaxed, Rule, Strict
+from specdec.decoding.rules import OnDevice, Relaxed, Rule, Strict
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
@@ -41,7 +41,8 @@ class Engine:
 
     def __init__(self, verifier: Transformer, generation: GenerationConfig, drafter: Drafter | None = None) -> None:
         self.verifier, self.generation, self.drafter = verifier, generation, drafter
-        self.cost = PassCost(verifier)
+        self.cost = PassCost.of(verifier)
+        self.on_device = verifier.device.type != "cpu"
         self._experience = {sampling: Experience() for sampling in (False, True)}
         self._said: set[str] = set()
 
@@ -103,10 +104,14 @@ class Engine:
         job = self._job(waiting, settings)
         if not verify:
             if not isinstance(self.drafter, AutoregressiveDrafter | BlockDrafter):
-                raise SpecDecError("Only a drafter that is a model can decode alone. Set drafter.path to one.")
+                raise SpecDecError(
+                    "Only a drafter with an encoder of its own can decode alone. Set drafter.path to one."
+                )
             yield from run_unverified(self.drafter.begin(job), waiting, job)
         elif settings.num_beams > 1:
             yield from run_beams(self.verifier, waiting, job, settings)
+        elif self.drafter is not None and self.drafter.reads_states and job.largest_block:
+            yield from keeping_states(run_rounds(self.verifier, self._blocks(job, settings), waiting, job), waiting)
         else:
             yield from run_rounds(self.verifier, self._blocks(job, settings), waiting, job)
 
@@ -120,7 +125,8 @@ class Engine:
         else:
             block = settings.block_size
         return Job(
-            rule=_rule(settings),
+            rule=_rule(settings, self.on_device),
+            on_device=self.on_device,
             constraints=Constraints(settings, self.generation),
             start=self.generation.start,
             eos=frozenset(self.generation.eos),
@@ -133,7 +139,7 @@ class Engine:
 
     def _batch_size(self, columns: int) -> int:
         """Enough rows to keep the device's arithmetic busy, as far as their caches allow."""
-        column_bytes = self.verifier.new_cache(1, 1).states.nbytes
+        column_bytes = self.verifier.new_cache(1, 1).states[..., 0, :].nbytes
         return max(1, min(32 if self.verifier.device.type == "cpu" else 128, _CACHE_BYTES // (columns * column_bytes)))
 
     def _blocks(self, job: Job, settings: Settings) -> Blocks:
@@ -155,7 +161,9 @@ def _adapts(settings: Settings) -> bool:
     return settings.block_size == "auto" and settings.beta == 1 and not seeded
 
 
-def _rule(settings: Settings) -> Rule:
+def _rule(settings: Settings, on_device: bool) -> Rule:
     if settings.do_sample:
         return Sampling(settings.temperature, settings.top_k, settings.top_p, settings.lenience)
+    if on_device:
+        return OnDevice(settings.beta, settings.tau)
     return Strict() if settings.beta == 1 else Relaxed(settings.beta, settings.tau)

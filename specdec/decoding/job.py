@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from specdec.decoding.constraints import Constraints
-from specdec.decoding.rules import Rule
+from specdec.decoding.device_constraints import constrain
+from specdec.decoding.row import Draft, Row
+from specdec.decoding.rules import Rule, Strict
 
 
 @dataclass(frozen=True)
@@ -13,9 +17,29 @@ class Job:
     start: int
     eos: frozenset[int]
     vocab_size: int  # the verifier's
+    on_device: bool  # drafts stay there until the verdicts are read, so the host waits once a round
 
     # The sizes that caches are allocated for.
     batch_size: int
     longest_source: int
     longest_target: int
     largest_block: int
+
+    @property
+    def plainly_greedy(self) -> bool:
+        """Whether a drafter's choice is just its best score."""
+        return isinstance(self.rule, Strict) and not self.constraints.active
+
+    def constrain_within(self, scores: Tensor, rows: list[Row], draft: Draft) -> None:
+        """Change (rows, block + 1, vocab) in place: position n follows the first n tokens of its block."""
+        if self.on_device and self.constraints.active:
+            constrain(self.constraints, scores, rows, draft, within=True)
+        else:
+            self.constraints.apply_within(scores, rows, draft.blocks)
+
+    def constrain_after(self, scores: Tensor, rows: list[Row], draft: Draft) -> None:
+        """Change (rows, vocab) in place, for the position after each row's block."""
+        if self.on_device and self.constraints.active:
+            constrain(self.constraints, scores[:, None], rows, draft, within=False)
+        else:
+            self.constraints.apply_after(scores, rows, draft.blocks)

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator
 from specdec.decoding.blocks import Blocks
 from specdec.decoding.drafters.base import Drafting
 from specdec.decoding.job import Job
-from specdec.decoding.row import Row
-from specdec.decoding.runner import Runner
+from specdec.decoding.row import Row, States
+from specdec.decoding.runner import Verifier
 from specdec.models.transformer import Transformer
 
 
 def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Row], job: Job) -> Iterator[list[Row]]:
     """Decode all `waiting` rows, and yield the batch after each round."""
-    verifier = Runner(network, job)
+    verifier = Verifier(network, job)
     for rows in batches(waiting, job.batch_size):
+        verifier.seat(rows)
         draft = blocks.draft(rows)
-        scores = verifier.score_blocks(rows, draft.blocks)  # (rows, block + 1, vocab)
-        job.constraints.apply_within(scores, rows, draft.blocks)
+        scores = verifier.score(rows, draft)  # (rows, block + 1, vocab)
+        job.constrain_within(scores, rows, draft)
         verdicts = job.rule.verify(scores, rows, draft)
         for row, block, (kept, token) in zip(rows, draft.blocks, verdicts, strict=True):
             row.advance(block, kept, token, job.eos)
@@ -28,9 +29,20 @@ def run_unverified(drafting: Drafting, waiting: Iterable[Row], job: Job) -> Iter
     """The baseline with no verifier: the drafter's blocks are the output."""
     for rows in batches(waiting, job.batch_size):
         draft = drafting.draft(rows, [min(job.largest_block, row.limit - len(row.tokens)) for row in rows])
+        draft.read()
         for row, block in zip(rows, draft.blocks, strict=True):
             row.extend(block, job.eos)
             row.rounds += 1
+        yield rows
+
+
+def keeping_states(rounds: Iterator[list[Row]], waiting: list[Row]) -> Iterator[list[Row]]:
+    """`rounds`, with the verifier's states kept for as long as each row is being decoded."""
+    for row in waiting:
+        row.states = States()
+    for rows in rounds:
+        for row in rows:
+            row.states = None if row.finish_reason else row.states
         yield rows
 
 

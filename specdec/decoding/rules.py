@@ -5,13 +5,11 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from specdec.decoding.row import Draft, Row
-
-Verdict = tuple[int, int]  # how many drafted tokens are kept, and the verifier's own token after them
+from specdec.decoding.row import Draft, Row, Verdict
 
 
 class Rule(Protocol):
-    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[list[int], Tensor | None]:
+    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
         """Choose a drafter's next token from its (rows, vocab) scores, for the rows that want one.
 
         Also returns the distributions that they were drawn from, unless they were certain.
@@ -24,12 +22,12 @@ class Rule(Protocol):
 class Strict:
     """Keep drafted tokens for as long as they are the verifier's best. This is exactly greedy decoding."""
 
-    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[list[int], Tensor | None]:
+    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
         return best_tokens(scores), None
 
     def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
         verdicts = []
-        for block, best in zip(draft.blocks, best_tokens(scores), strict=True):
+        for block, best in zip(draft.blocks, best_tokens(scores).tolist(), strict=True):
             kept = next((n for n, token in enumerate(block) if token != best[n]), len(block))
             verdicts.append((kept, best[kept]))
         return verdicts
@@ -43,9 +41,9 @@ class Relaxed(Strict):
 
     def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
         # Scores differ as log-probabilities do, so there is no need to normalise them.
-        table: Any = scores.numpy() if scores.is_cpu else scores
+        table = scores.numpy()
         verdicts = []
-        for row, row_scores, block, best in zip(rows, table, draft.blocks, best_tokens(scores), strict=True):
+        for row, row_scores, block, best in zip(rows, table, draft.blocks, best_tokens(scores).tolist(), strict=True):
             failed = (n for n, token in enumerate(block) if not self._passes(row_scores[n], token, best[n]))
             kept = next(failed, len(block))
             row.relaxed += [len(row.tokens) + n for n in range(kept) if block[n] != best[n]]
@@ -59,6 +57,25 @@ class Relaxed(Strict):
         return bool(score > -torch.inf and scores[best] - score <= self.tau and (scores > score).sum() < self.beta)
 
 
-def best_tokens(scores: Tensor) -> list[Any]:
-    """The arg max over the last dimension, as nested lists. On a CPU NumPy's is several times faster."""
-    return scores.numpy().argmax(-1).tolist() if scores.is_cpu else scores.argmax(-1).tolist()
+class OnDevice(Relaxed):
+    """Either rule in tensor operations, for a device that is slow to ask: it is read once, for the verdicts."""
+
+    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+        best, tokens = scores.argmax(-1), draft.tokens(scores.device)
+        passes = same = tokens == best[:, :-1]
+        if self.beta > 1:
+            drafted = scores[:, :-1].gather(2, tokens[..., None])
+            near = (drafted > -torch.inf) & (scores[:, :-1].amax(-1, keepdim=True) - drafted <= self.tau)
+            passes = same | (near[..., 0] & ((scores[:, :-1] > drafted).sum(-1) < self.beta))
+        kept = draft.passed(passes)
+        verdicts = []
+        for row, block, (count, *own) in zip(rows, draft.blocks, draft.read(kept, best), strict=True):
+            count = min(count, len(block))
+            row.relaxed += [len(row.tokens) + n for n in range(count) if block[n] != own[n]]
+            verdicts.append((count, own[count]))
+        return verdicts
+
+
+def best_tokens(scores: Tensor) -> Tensor:
+    """The arg max over the last dimension. On a CPU NumPy's is several times faster."""
+    return torch.from_numpy(scores.numpy().argmax(-1)) if scores.is_cpu else scores.argmax(-1)

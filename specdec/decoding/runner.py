@@ -1,98 +1,145 @@
-"""A network with its caches, kept in step with a batch whose rows come, go and roll back."""
+"""Networks with their caches, kept in step with a batch whose rows come, go and roll back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from specdec.decoding.job import Job
-from specdec.decoding.row import Row
+from specdec.decoding.row import UNREAD, Draft, Row
 from specdec.models.cache import Cache
+from specdec.models.devices import upload
 from specdec.models.transformer import EncoderDecoder, Transformer
 
 _ENCODER_TOKENS = 2048  # encoded at once: enough to fill the machine, and little padding or scratch memory
 
 
-class Sources:
-    """Keeps the encoding of `rows[i]` in row i of `memory`. A source is encoded when it is first needed."""
+class Seats:
+    """Keeps what `encode` makes of `rows[i]` in row i of `memory`. A source is encoded when it is first needed.
 
-    def __init__(self, network: EncoderDecoder, batch_size: int, longest: int) -> None:
-        self.network = network
-        self.memory = network.new_cache(batch_size, min(longest, network.architecture.max_positions))
+    A decoder-only model has no memory, and nothing to encode.
+    """
+
+    def __init__(self, memory: Cache | None, encode: Callable[[list[Row]], Cache]) -> None:
+        self.memory, self.encode = memory, encode
         self.rows: list[Row] = []
 
     def seat(self, rows: list[Row], *others: Cache) -> list[int | None]:
         """Move rows of `memory` and of `others` to where `rows` now has them. Returns where each one was."""
         places = {row: place for place, row in enumerate(self.rows)}
         origins = [places.get(row) for row in rows]
-        for cache in (self.memory, *others):
+        for cache in filter(None, (self.memory, *others)):
             cache.gather({place: origin for place, origin in enumerate(origins) if origin is not None})
         new = [place for place, origin in enumerate(origins) if origin is None]
         new.sort(key=lambda place: len(rows[place].source))
-        while new:
+        while new and self.memory is not None:
             count = max(1, _ENCODER_TOKENS // len(rows[new[-1]].source))
             new, group = new[:-count], new[-count:]
-            sources = [self.readable(rows[place].source) for place in group]
-            self.memory.put(group, self.network.encode(self.network.pad(sources), list(map(len, sources))))
+            self.memory.put(group, self.encode([rows[place] for place in group]))
         self.rows = list(rows)
         return origins
 
-    def readable(self, tokens: list[int]) -> list[int]:
-        """`tokens` as far as this network can read them: a drafter's tables may be smaller than the verifier's."""
-        return self.known(tokens[: self.network.architecture.max_positions])
 
-    def known(self, tokens: list[int]) -> list[int]:
-        vocab = self.network.architecture.vocab_size
-        return tokens if max(tokens, default=0) < vocab else [min(token, vocab - 1) for token in tokens]
+def seats_for(network: EncoderDecoder, job: Job, verifies: bool = False) -> Seats:
+    def encode(rows: list[Row]) -> Cache:
+        sources = [readable(network, row.source) for row in rows]
+        memory = network.encode(network.pad(sources), list(map(len, sources)))
+        for index, row in enumerate(rows):
+            if verifies and row.states and memory.encoded is not None:
+                row.states.source = memory.encoded[index, : len(row.source)]
+        return memory
+
+    longest = min(job.longest_source, network.architecture.max_positions)
+    return Seats(network.new_cache(job.batch_size, longest), encode)
 
 
-class Runner:
-    """Runs an autoregressive network on just the tokens that its cache does not hold yet."""
+def readable(network: EncoderDecoder, source: list[int]) -> list[int]:
+    """`source` as far as this network can read it: a drafter's tables may be smaller than the verifier's."""
+    return known(network, source[: network.architecture.max_positions])
+
+
+def known(network: EncoderDecoder, tokens: list[int]) -> list[int]:
+    vocab = network.architecture.vocab_size
+    return tokens if max(tokens, default=0) < vocab else [min(token, vocab - 1) for token in tokens]
+
+
+class Verifier:
+    """It has seen every token of a row but the last, so each pass reads that one and the block."""
 
     def __init__(self, network: Transformer, job: Job) -> None:
         self.network, self.start = network, job.start
-        self.sources = Sources(network, job.batch_size, job.longest_source)
-        self.capacity = job.longest_target + job.largest_block  # a short block is padded to its batch's longest
+        self.seats = seats_for(network, job, verifies=True)
+        # A short block is padded to its batch's longest.
+        self.past = network.new_cache(job.batch_size, job.longest_target + job.largest_block)
+
+    def seat(self, rows: list[Row]) -> None:
+        if rows != self.seats.rows:
+            self.past.lengths[: len(self.seats.rows)] = [len(row.tokens) for row in self.seats.rows]
+            self.seats.seat(rows, self.past)
+
+    def score(self, rows: list[Row], draft: Draft) -> Tensor:
+        """(rows, block + 1, vocab): scores at each position of each block, and after it."""
+        pairs = zip(rows, draft.blocks, strict=True)
+        tokens = self.network.pad([[row.tokens[-1] if row.tokens else self.start, *block] for row, block in pairs])
+        if draft.unread is not None:
+            tokens[:, 1:] = draft.unread
+        self.past.lengths[: len(rows)] = [len(row.tokens) for row in rows]  # this is the whole rollback
+        hidden = self.network.decode(tokens, self.seats.memory, self.past)
+        for index, row in enumerate(rows):
+            if row.states:
+                row.states.target[len(row.tokens) :] = hidden[index].unbind()
+        return self.network.logits(hidden)
+
+
+class Follower:
+    """A drafting network. It may have missed rounds, so it is fed whichever tokens its cache lacks."""
+
+    def __init__(self, network: Transformer, job: Job) -> None:
+        self.network, self.start = network, job.start
+        self.seats = seats_for(network, job)
+        self.capacity = job.longest_target + job.largest_block
         self.past = network.new_cache(job.batch_size, self.capacity)
         self.cached: list[list[int]] = []  # the tokens behind each row of `past`
 
-    def score_blocks(self, rows: list[Row], blocks: list[list[int]]) -> Tensor:
-        """(rows, block + 1, vocab): scores at each position of each block, and after it."""
-        hidden, _ = self._run(rows, blocks, map(len, blocks))
-        return self.network.logits(hidden)
-
-    def score_next(self, rows: list[Row], blocks: list[list[int]]) -> Tensor:
+    def score_next(self, rows: list[Row], draft: Draft) -> Tensor:
         """(rows, vocab): scores for the token after each block."""
-        hidden, counts = self._run(rows, blocks, [0] * len(rows))
-        if min(counts) == max(counts):
-            return self.network.logits(hidden[:, -1])
-        last = torch.tensor([[*range(len(rows))], [count - 1 for count in counts]], device=hidden.device)
-        return self.network.logits(hidden[last[0], last[1]])
-
-    def _run(self, rows: list[Row], blocks: list[list[int]], extra: Iterable[int]) -> tuple[Tensor, list[int]]:
-        """Feed each row its last token, `extra` before it, and any others that the cache lacks."""
-        if rows != self.sources.rows:
-            origins = self.sources.seat(rows, self.past)
+        network = self.network
+        if rows != self.seats.rows:
+            origins = self.seats.seat(rows, self.past)
             self.cached = [[] if origin is None else self.cached[origin] for origin in origins]
-        sequences = [[self.start, *row.tokens, *block] for row, block in zip(rows, blocks, strict=True)]
-        kept = [
-            _shared_prefix(cached, sequence, len(sequence) - 1 - more)
-            for cached, sequence, more in zip(self.cached, sequences, extra, strict=True)
-        ]
-        # Padding must fit too. When one row has much to catch up on, a long one feeds some tokens again.
-        width = max(len(sequence) - keep for sequence, keep in zip(sequences, kept, strict=True))
-        kept = [min(keep, self.capacity - width) for keep in kept]
-        new = [self.sources.known(sequence[keep:]) for sequence, keep in zip(sequences, kept, strict=True)]
+        sequences = [[self.start, *row.tokens, *block] for row, block in zip(rows, draft.blocks, strict=True)]
+        kept = list(map(_shared_prefix, self.cached, sequences))
+        kept = within_capacity(kept, list(map(len, sequences)), self.capacity)
+        new = [known(network, sequence[keep:]) for sequence, keep in zip(sequences, kept, strict=True)]
+        tokens = network.pad(new)
+        if draft.unread is not None:  # only the latest can be new
+            latest = draft.unread[:, -1:].clamp(max=network.architecture.vocab_size - 1)
+            tokens = torch.where(tokens == UNREAD, latest, tokens)
 
-        self.past.lengths[: len(rows)] = kept  # this is the whole rollback
-        hidden = self.network.decode(self.network.pad(new), self.sources.memory, self.past)
+        self.past.lengths[: len(rows)] = kept
+        hidden = network.decode(tokens, self.seats.memory, self.past)
         self.past.lengths[: len(rows)] = map(len, sequences)
         self.cached = sequences
-        return hidden, list(map(len, new))
+        return network.logits(last_of(hidden, list(map(len, new))))
 
 
-def _shared_prefix(first: list[int], second: list[int], at_most: int) -> int:
-    length = min(len(first), at_most)
-    while first[:length] != second[:length]:
+def within_capacity(kept: list[int], lengths: list[int], capacity: int) -> list[int]:
+    """Padding must fit too. When one row has much to catch up on, a long one feeds some tokens again."""
+    width = max(length - keep for length, keep in zip(lengths, kept, strict=True))
+    return [min(keep, capacity - width) for keep in kept]
+
+
+def last_of(hidden: Tensor, counts: list[int]) -> Tensor:
+    """(rows, tokens, width) -> (rows, width) at the last of each row's `counts` real tokens."""
+    if min(counts) == max(counts):
+        return hidden[:, -1]
+    rows, last = upload([[*range(len(counts))], [count - 1 for count in counts]], hidden.device)
+    return hidden[rows, last]
+
+
+def _shared_prefix(cached: list[int], sequence: list[int]) -> int:
+    """Its length, short of the last token of `sequence`, which has to be fed for its scores."""
+    length = min(len(cached), len(sequence) - 1)
+    while cached[:length] != sequence[:length]:
         length -= 1
     return length

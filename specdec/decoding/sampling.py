@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specdec.decoding.row import Draft, Row
-from specdec.decoding.rules import Verdict
+from specdec.decoding.row import Draft, Row, Verdict
+from specdec.models.devices import upload
 
 
 @dataclass(frozen=True)
@@ -16,37 +16,34 @@ class Sampling:
     top_p: float = 1.0
     lenience: float = 1.0
 
-    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[list[int], Tensor | None]:
+    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
         q = self.distribution(scores)
-        return draw(q, [_uniform(row) if wants else 0.0 for row, wants in zip(rows, wanted, strict=True)]), q
+        return draw(q, _uniforms(rows, list(map(int, wanted)), scores.device))[:, 0], q
 
     def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
         """Keep each token x with probability p(x) / q(x), and correct the first that fails."""
-        p = self.distribution(scores)  # (rows, block + 1, vocab)
-        width, device = draft.width, p.device
-        if not width:
-            return [(0, token) for token in draw(p[:, 0], [_uniform(row) for row in rows])]
-        tokens = torch.tensor([block + [0] * (width - len(block)) for block in draft.blocks], device=device)
-        tokens = tokens[..., None]
+        p, device = self.distribution(scores), scores.device  # (rows, block + 1, vocab)
+        sizes = list(map(len, draft.blocks))
+        uniforms = _uniforms(rows, [size + 1 for size in sizes], device)
+        if not draft.width:
+            return [(0, token) for token in draw(p[:, 0], uniforms)[:, 0].tolist()]
+        tokens = draft.tokens(device)[..., None]
         q = draft.distributions
         if q is None:
-            q = torch.zeros_like(p[:, :width]).scatter_(2, tokens, 1.0)
-        chances = (p.gather(2, tokens) / (self.lenience * q.gather(2, tokens)))[..., 0].tolist()
+            q = torch.zeros_like(p[:, :-1]).scatter_(2, tokens, 1.0)
+        kept = draft.passed(uniforms[:, 1:] < (p.gather(2, tokens) / (self.lenience * q.gather(2, tokens)))[..., 0])
 
-        kept = [
-            next((n for n in range(len(block)) if _uniform(row) >= chance[n]), len(block))
-            for row, block, chance in zip(rows, draft.blocks, chances, strict=True)
-        ]
-        weights = [
-            p[index, n] if n == len(block) else self.correction(p[index, n], q[index, n])
-            for index, (n, block) in enumerate(zip(kept, draft.blocks, strict=True))
-        ]
-        return list(zip(kept, draw(torch.stack(weights), [_uniform(row) for row in rows]), strict=True))
+        each, at = torch.arange(len(rows), device=device), kept[:, 0]
+        whole = kept == upload(sizes, device)[:, None]
+        weights = torch.where(whole, p[each, at], self.correction(p[each, at], q[each, at.clamp(max=draft.width - 1)]))
+        table = draft.read(kept, draw(weights, uniforms[:, :1]))
+        return [(min(count, len(block)), token) for (count, token), block in zip(table, draft.blocks, strict=True)]
 
     def correction(self, p: Tensor, q: Tensor) -> Tensor:
         """What a rejected token's replacement is drawn from: the part of p that the drafter left uncovered."""
         uncovered = (p - self.lenience * q).clamp_(min=0)
-        return torch.where(uncovered.any(), uncovered, p)  # it is empty only when p and q differ by rounding
+        # It is empty only when p and q differ by rounding.
+        return torch.where(uncovered.amax(-1, keepdim=True) > 0, uncovered, p)
 
     def distribution(self, scores: Tensor) -> Tensor:
         """Probabilities after temperature, top-k and top-p, in that order, for drafter and verifier alike."""
@@ -63,23 +60,24 @@ class Sampling:
 
     def _nucleus_floor(self, p: Tensor) -> Tensor:
         """The probability of the last token that it takes to reach `top_p`."""
-        top = p.topk(min(256, p.shape[-1])).values  # usually enough, and far cheaper than a full sort
-        if (top.cumsum(-1)[..., -1] < self.top_p).any():
+        top = p.topk(min(256, p.shape[-1])).values  # usually enough, and on a CPU far cheaper than a full sort
+        if not p.is_cpu or (top.cumsum(-1)[..., -1] < self.top_p).any():
             top = p.sort(descending=True).values
         last = (top.cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp_(max=top.shape[-1] - 1)
         return top.gather(-1, last)
 
 
-def draw(weights: Tensor, uniforms: list[float]) -> list[int]:
-    """One token from each row of (rows, vocab) weights, by inverting their running sum."""
-    precise = torch.float32 if weights.is_mps else torch.float64
-    running = weights.cumsum(-1, dtype=precise)
+def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
+    """(rows, 1): a token from each row of (rows, vocab) weights, by inverting their running sum."""
+    running = weights.cumsum(-1, dtype=uniforms.dtype)
     # Thresholds lie in (0, total], so the first sum to reach one belongs to a token that has some weight.
-    shares = torch.tensor([1 - uniform for uniform in uniforms], dtype=precise, device=weights.device)
-    tokens = torch.searchsorted(running, shares[:, None] * running[:, -1:])[:, 0]
-    return tokens.clamp_(max=weights.shape[-1] - 1).tolist()
+    return torch.searchsorted(running, (1 - uniforms) * running[:, -1:]).clamp_(max=weights.shape[-1] - 1)
 
 
-def _uniform(row: Row) -> float:
-    assert row.random is not None
-    return row.random.random()
+def _uniforms(rows: list[Row], counts: list[int], device: torch.device) -> Tensor:
+    """(rows, most): each row takes its count from its own stream, so its neighbours cannot shift that stream."""
+    most, drawn = max(1, *counts), []
+    for row, count in zip(rows, counts, strict=True):
+        assert row.random is not None
+        drawn.append(row.random.random(count).tolist() + [0.0] * (most - count))
+    return upload(drawn, device, torch.float32 if device.type == "mps" else torch.float64)

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
+
+from specdec.models.devices import upload
 
 _CLEARING_STEP = 32
 
@@ -18,6 +19,7 @@ class Cache:
     states: Tensor  # (layers, 2, rows, heads, capacity, head size)
     lengths: list[int]
     cleared: int = 0
+    encoded: Tensor | None = None  # (rows, source, width): the encoder's output, in a memory fresh from it
 
     def reserve(self, width: int) -> None:
         """Make the first `width` columns usable.
@@ -28,6 +30,11 @@ class Cache:
         if width > self.cleared:
             self.states[..., self.cleared : width + _CLEARING_STEP, :] = 0
             self.cleared = width + _CLEARING_STEP
+
+    def view(self, rows: int, width: int) -> Tensor:
+        """The states of the first `rows` rows and `width` columns, fit to attend to."""
+        self.reserve(width)
+        return self.states[:, :, :rows, :, :width]
 
     def put(self, rows: list[int], other: "Cache") -> None:
         """Overwrite `rows` with the rows of `other`."""
@@ -43,7 +50,7 @@ class Cache:
         if moves:
             lengths = [self.lengths[origin] for origin in moves.values()]
             used = self.states[..., : max(lengths), :]
-            rows, sources = torch.tensor([list(moves), list(moves.values())], device=used.device)
+            rows, sources = upload([list(moves), list(moves.values())], used.device)
             used.index_copy_(2, rows, used.index_select(2, sources))
             for row, length in zip(moves, lengths, strict=True):
                 self.lengths[row] = length

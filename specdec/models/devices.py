@@ -1,9 +1,11 @@
 """Choosing a device, and keeping its float32 arithmetic exact."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from specdec.errors import SpecDecError
 
@@ -16,6 +18,19 @@ def find_device(name: str | torch.device) -> torch.device:
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         reason = str(error).split("\n")[0][:200]
         raise SpecDecError(f"Cannot use the device {name!r} ({reason}). Try device='auto' or 'cpu'.") from error
+
+
+def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    """Nested lists as a tensor. An ordinary copy to a GPU would first wait for all the work queued there."""
+    if device.type == "cuda":
+        return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=True).to(device, non_blocking=True)
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def upload_rows(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
+    """(rows, longest). Lengths mask the padding, so its value does not matter."""
+    width = max(map(len, rows))
+    return upload([[*row, *[0] * (width - len(row))] for row in rows], device)
 
 
 @contextmanager

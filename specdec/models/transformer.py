@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.cache import Cache
+from specdec.models.devices import upload, upload_rows
 from specdec.models.layers import make_norm
 from specdec.models.positions import AbsolutePositions, RelativeBias
 from specdec.models.stack import Stack
@@ -28,7 +29,7 @@ class Input(nn.Module):
             return None
         positions = torch.arange(tokens.shape[1], device=tokens.device)
         if starts is not None:
-            positions = positions + torch.tensor(starts, device=tokens.device)[:, None]
+            positions = positions + upload(starts, tokens.device)[:, None]
         return self.positions(positions)
 
     def forward(self, embedded: Tensor, where: Tensor | None) -> Tensor:
@@ -38,15 +39,31 @@ class Input(nn.Module):
         return nn.functional.dropout(x, self.dropout) if self.training else x
 
 
-class EncoderDecoder(nn.Module):
-    """The parts that the autoregressive Transformer and the Spec-Drafter have in common."""
+class Decoding(nn.Module):
+    """Any network that `tuning.py` can make fast."""
+
+    decoder: Stack
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.architecture = architecture
+        self.dtype = torch.float32  # of the arithmetic; weights may be held in fewer bits
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def new_cache(self, rows: int, capacity: int) -> Cache:
+        return self.decoder.new_cache(rows, capacity, self.dtype, self.device)
+
+
+class EncoderDecoder(Decoding):
+    """The parts that the autoregressive Transformer and the Spec-Drafter have in common."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
         decoder = architecture.for_decoder()
         width, depth = architecture.width, architecture.decoder_layers
-        self._cache_shape = (depth, 2, decoder.heads, decoder.head_size)
 
         self.embedding = nn.Parameter(torch.empty(architecture.vocab_size, width))
         self.encoder_input = Input(architecture)
@@ -57,7 +74,6 @@ class EncoderDecoder(nn.Module):
         self.decoder = Stack(decoder, depth, causal=architecture.block_size is None, cross=True)
         self.output = nn.Linear(width, architecture.vocab_size, architecture.output_bias)
         self.tie_output()
-        self.dtype = torch.float32  # of the arithmetic; weights may be held in fewer bits
 
     def tie_output(self) -> None:
         if self.architecture.tied_output:
@@ -84,23 +100,15 @@ class EncoderDecoder(nn.Module):
         return self.embedding.device
 
     def pad(self, sequences: Sequence[Sequence[int]]) -> Tensor:
-        """(rows, longest) on this network's device. Lengths mask the padding, so its id does not matter."""
-        width = max(map(len, sequences))
-        return torch.tensor([[*ids, *[0] * (width - len(ids))] for ids in sequences], device=self.device)
+        return upload_rows(sequences, self.device)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return nn.functional.embedding(tokens, self.embedding).to(self.dtype)
 
     def encode(self, source: Tensor, lengths: list[int]) -> Cache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""
-        x = self.encoder_input(self.embed(source), self.encoder_input.locate(source))
-        states = self.memory(self.encoder(x, lengths)).unflatten(-1, self._cache_shape)
-        return Cache(states.permute(2, 3, 0, 4, 1, 5), list(lengths), cleared=source.shape[1])
-
-    def new_cache(self, rows: int, capacity: int) -> Cache:
-        depth, _, heads, head_size = self._cache_shape
-        states = torch.empty(depth, 2, rows, heads, capacity, head_size, dtype=self.dtype, device=self.device)
-        return Cache(states, [0] * rows)
+        encoded = self.encoder(self.encoder_input(self.embed(source), self.encoder_input.locate(source)), lengths)
+        return self.decoder.remember(self.memory(encoded), lengths, encoded)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """(..., width) -> (..., vocab) in float32. Apart from the decoder, so that it runs only where needed."""
@@ -111,7 +119,7 @@ class EncoderDecoder(nn.Module):
 class Transformer(EncoderDecoder):
     """Autoregressive: any verifier, and the small models that draft for one."""
 
-    def decode(self, tokens: Tensor, memory: Cache, past: Cache | None = None) -> Tensor:
+    def decode(self, tokens: Tensor, memory: Cache | None, past: Cache | None = None) -> Tensor:
         """(rows, tokens) -> (rows, tokens, width). With `past`, each row goes on from its length there."""
         starts = None if past is None else past.lengths[: tokens.shape[0]]
         x = self.decoder_input(self.embed(tokens), self.decoder_input.locate(tokens, starts))

@@ -12,18 +12,22 @@ from torch import nn
 from specdec.errors import SpecDecError, unknown
 from specdec.models import packed
 from specdec.models.devices import fast_bfloat16
+from specdec.models.graphs import CudaCapture, GraphedStack, Step
+from specdec.models.half import guarded_half
 from specdec.models.native.build import UnavailableError, library
 from specdec.models.native.linear import Arena, NativeLinear
 from specdec.models.native.stack import NativeStack
-from specdec.models.transformer import EncoderDecoder
+from specdec.models.stack import Stack
+from specdec.models.transformer import Decoding, EncoderDecoder
 from specdec.models.weight_formats import narrowest_exact
 
 log = logging.getLogger(__name__)
 
-KERNELS = ("native", "packed", "plain")
+KERNELS = ("native", "packed", "graphs", "plain")
+_TUNED_FOR_X86 = ("native", "packed")
 PRECISIONS = ("exact", "int8", "float16", "bfloat16")
 
-N = TypeVar("N", bound=EncoderDecoder)
+N = TypeVar("N", bound=Decoding)
 
 
 def choose_kernels(device: torch.device) -> str:
@@ -32,7 +36,9 @@ def choose_kernels(device: torch.device) -> str:
     if wanted is not None and wanted not in KERNELS:
         raise unknown("value of SPECDEC_KERNELS", wanted, KERNELS)
     if device.type != "cpu" or wanted == "plain":
-        return "plain"
+        return "graphs" if device.type == "cuda" and wanted != "plain" else "plain"
+    if wanted == "graphs":
+        raise SpecDecError("SPECDEC_KERNELS=graphs needs a CUDA device. Unset it.")
     if wanted != "packed":
         try:
             library()
@@ -52,12 +58,12 @@ def choose_kernels(device: torch.device) -> str:
 
 def choose_precision(name: str, kernels: str, device: torch.device, for_drafter: bool = False) -> str:
     if name == "auto" and for_drafter:
-        if kernels != "plain":
+        if kernels in _TUNED_FOR_X86:
             return "int8"
         return "bfloat16" if device.type == "cuda" and fast_bfloat16("cuda") else "exact"
     if name not in PRECISIONS:
         raise unknown("precision", name, ("auto", *PRECISIONS) if for_drafter else PRECISIONS)
-    if name == "int8" and kernels == "plain":
+    if name == "int8" and kernels not in _TUNED_FOR_X86:
         raise SpecDecError("int8 needs the tuned kernels of an x86 CPU with AVX2. Use 'exact' or 'bfloat16' here.")
     return name
 
@@ -66,17 +72,31 @@ def choose_precision(name: str, kernels: str, device: torch.device, for_drafter:
 def tune(network: N, device: torch.device, precision: str, kernels: str) -> N:
     """Change `network` in place. Afterwards it can decode, but neither train nor be saved."""
     network.eval().requires_grad_(False)
-    if kernels == "plain":
-        return _cast(network, device, precision)
+    if kernels not in _TUNED_FOR_X86:
+        _cast(network, device, precision)
+        return graphed(network, CudaCapture(device)) if kernels == "graphs" else network
     pack = partial(NativeLinear, arena=Arena()) if kernels == "native" else packed.pack
     _replace_linears(network, partial(pack, precision=precision))
-    network.embedding = nn.Parameter(narrowest_exact(network.embedding.detach()), requires_grad=False)
+    if isinstance(network, EncoderDecoder):
+        network.embedding = nn.Parameter(narrowest_exact(network.embedding.detach()), requires_grad=False)
     for parameter in network.parameters():  # what is left is small; a copy lets go of the checkpoint's file
         parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
     if kernels == "native":
-        network.add_module("encoder", NativeStack(network.encoder))
-        network.add_module("decoder", NativeStack(network.decoder))
+        for name, stack in _stacks(network):
+            network.add_module(name, NativeStack(stack))
     return network
+
+
+def graphed(network: N, capture: Callable[[Step], Step]) -> N:
+    for name, stack in _stacks(network):
+        replaying = GraphedStack(stack, capture)
+        replaying.check(network.dtype, network.device)
+        network.add_module(name, replaying)
+    return network
+
+
+def _stacks(network: nn.Module) -> list[tuple[str, Stack]]:
+    return [(name, child) for name, child in network.named_children() if isinstance(child, Stack)]
 
 
 def _replace_linears(module: nn.Module, pack: Callable[[nn.Linear], nn.Module]) -> None:
@@ -87,8 +107,10 @@ def _replace_linears(module: nn.Module, pack: Callable[[nn.Linear], nn.Module]) 
             _replace_linears(child, pack)
 
 
-def _cast(network: N, device: torch.device, precision: str) -> N:
+def _cast(network: Decoding, device: torch.device, precision: str) -> None:
     if precision == "float16" and network.architecture.rms_norm:
-        raise SpecDecError("T5's activations overflow in float16 arithmetic. Use 'bfloat16' or 'exact'.")
-    network.dtype = torch.float32 if precision == "exact" else getattr(torch, precision)
-    return network.to(device, network.dtype)
+        guarded_half(network)
+        network.to(device)
+    else:
+        network.dtype = torch.float32 if precision == "exact" else getattr(torch, precision)
+        network.to(device, network.dtype)

@@ -118,4 +118,4 @@ def test_a_vanishing_temperature_is_greedy():
 
 
 def test_a_token_with_no_weight_is_never_drawn():
-    assert draw(torch.tensor([[0.0, 0.2, 0.0, 0.1, 0.0]] * 2), [0.0, 1 - 2**-53]) == [3, 1]
+    assert draw(torch.tensor([[0.0, 0.2, 0.0, 0.1, 0.0]] * 2), torch.tensor([[0.0], [1 - 2**-53]], dtype=torch.float64)).tolist() == [[3], [1]]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row
+from specdec.decoding.row import UNREAD, Draft, Row
+from specdec.decoding.rules import best_tokens
 
 GoOn = Callable[[Draft], bool]
 
@@ -25,6 +26,7 @@ class Drafting(Protocol):
 class Drafter(Protocol):
     block_size: int  # for "auto" wherever the block size can change the output
     largest_block: int  # the most that "auto" may try
+    reads_states: bool  # whether `Row.states` must be kept for it
 
     def begin(self, job: Job) -> Drafting: ...
 
@@ -39,27 +41,36 @@ def in_vocabulary(scores: Tensor, vocab_size: int) -> Tensor:
 
 
 def draft_in_order(
-    scores_after: Callable[[list[list[int]], int], Tensor],
+    scores_after: Callable[[Draft, int], Tensor],
     job: Job,
     rows: list[Row],
     sizes: list[int],
     go_on: GoOn | None,
+    shortlist: Tensor | None = None,
 ) -> Draft:
     """Choose a block token by token, under the job's constraints and by its rule.
 
-    `scores_after(blocks, n)` gives (rows, vocab) scores for position n, after the blocks so far.
+    `scores_after(draft, n)` gives (rows, vocab) scores for position n, after the blocks so far. With a
+    `shortlist` it scores just those tokens.
     """
-    draft = Draft([[] for _ in rows], [[] for _ in rows] if go_on else None)
+    draft = Draft([[] for _ in rows], [[] for _ in rows] if go_on else None, eos=job.eos)
     distributions = []
     wanted = [size > 0 for size in sizes]
     for position in range(max(sizes)):
-        scores = in_vocabulary(scores_after(draft.blocks, position), job.vocab_size)
-        job.constraints.apply_after(scores, rows, draft.blocks)
-        tokens, distribution = job.rule.propose(scores, rows, wanted)
-        if distribution is not None:
-            distributions.append(distribution)
+        scores = scores_after(draft, position)
+        if shortlist is not None and job.plainly_greedy:
+            tokens = shortlist[best_tokens(scores)]
+        else:
+            if shortlist is not None:
+                scores = scores.new_full((len(rows), job.vocab_size), -torch.inf).index_copy_(1, shortlist, scores)
+            scores = in_vocabulary(scores, job.vocab_size)
+            job.constrain_after(scores, rows, draft)
+            tokens, distribution = job.rule.propose(scores, rows, wanted)
+            distributions += [] if distribution is None else [distribution]
+        if job.on_device:
+            draft.unread = torch.cat([*([] if draft.unread is None else [draft.unread]), tokens[:, None]], dim=1)
         sureness = scores.softmax(-1).amax(-1).tolist() if go_on else []
-        for index, token in enumerate(tokens):
+        for index, token in enumerate([UNREAD] * len(rows) if job.on_device else tokens.tolist()):
             if wanted[index]:
                 draft.blocks[index].append(token)
                 if draft.confidence is not None:

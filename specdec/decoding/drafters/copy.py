@@ -14,6 +14,7 @@ class CopyDrafter:
 
     block_size = 8
     largest_block = 32
+    reads_states = False
 
     def begin(self, job: Job) -> "_Drafting":
         return _Drafting(job.eos)
@@ -25,10 +26,10 @@ class CopyDrafter:
 class _Drafting:
     def __init__(self, eos: frozenset[int]) -> None:
         self.eos = eos
-        self.cursors: dict[Row, _Cursor] = {}
+        self.cursors: dict[Row, Cursor] = {}
 
     def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        self.cursors = {row: self.cursors.get(row) or _Cursor(row.source) for row in rows}
+        self.cursors = {row: self.cursors.get(row) or Cursor(row.source) for row in rows}
         blocks, confidence = [], []
         for row, size in zip(rows, sizes, strict=True):
             start, matched = self.cursors[row].find(row.tokens)
@@ -39,7 +40,7 @@ class _Drafting:
         return Draft(blocks, confidence)
 
 
-class _Cursor:
+class Cursor:
     """Follows one output through its source."""
 
     def __init__(self, source: list[int]) -> None:

@@ -11,7 +11,7 @@ from specdec.models.cache import Cache
 from specdec.models.layers import Attention, FeedForward
 from specdec.models.native.build import library
 from specdec.models.native.linear import LinearStruct, NativeLinear, address
-from specdec.models.stack import Stack, rows_per_source
+from specdec.models.stack import BaseStack, Stack, rows_per_source
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -36,16 +36,15 @@ class _Stack(ctypes.Structure):
     )
 
 
-class NativeStack(nn.Module):
+class NativeStack(BaseStack):
     """Stands in for a `Stack` whose linear layers are native already. For inference only."""
 
     def __init__(self, stack: Stack) -> None:
-        super().__init__()
+        super().__init__(stack.architecture, stack.depth)
         self._library = library()
         self.stack = stack  # owns the weights that the structures point to
-        self.causal, shape = stack.causal, stack.architecture
+        self.causal, self.cross, shape = stack.causal, stack.cross, stack.architecture
         parts = [part for part in stack.modules() if isinstance(part, Attention | FeedForward)]
-        self.cross = len(parts) == 3 * len(stack.layers)
         self._sublayers = (_Sublayer * len(parts))(
             *(_Sublayer(_norm(part.norm), _linear(part.input), _linear(part.output)) for part in parts)
         )

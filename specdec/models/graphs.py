@@ -1,0 +1,193 @@
+"""A stack of layers as CUDA graphs: one launch for a pass, where PyTorch would make hundreds.
+
+A graph replays fixed shapes at fixed addresses. So a pass is padded to the next rung of a ladder of sizes, its
+lengths are copied into tensors that the graph owns, and caches come from a pool that hands the same memory out
+again. A graph is captured when its rung is first needed.
+"""
+
+import logging
+import threading
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from specdec.models.cache import Cache
+from specdec.models.devices import full_precision, upload
+from specdec.models.stack import BaseStack, Inputs, Stack, rows_per_source
+
+log = logging.getLogger(__name__)
+
+Step = Callable[[], Tensor]
+
+_MOST_TOKENS = 1024  # in a pass; a larger one keeps a GPU busy with no graph
+_MOST_GRAPHS = 256
+_SPARE_CACHES = 16
+_SPARE = 4 << 30  # bytes of them
+_SLACK = 16  # columns past a cache's capacity, for the padding of its last pass
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of the largest output
+_lock = threading.RLock()  # graphs share their scratch memory, so one runs at a time
+
+
+def rung(size: int) -> int:
+    """The first of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that holds `size`."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power
+
+
+def _columns(size: int) -> int:
+    """A coarser ladder for keys, of which a few more cost little."""
+    return max(64, 1 << (size - 1).bit_length())
+
+
+class CudaCapture:
+    """Turns a step into a function that replays it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def __call__(self, step: Step) -> Step:
+        graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        self._stream.wait_stream(ours)
+        with torch.cuda.stream(self._stream):
+            step()  # libraries allocate their workspaces on first use, which a capture forbids
+        ours.wait_stream(self._stream)
+        with torch.cuda.device(self.device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            output = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return output
+
+        return replay
+
+
+class _Graph(NamedTuple):
+    inputs: Inputs
+    numbers: Tensor  # (3, rows): the starts, lengths and source lengths in `inputs`, so that one copy sets all
+    replay: Step
+
+
+class GraphedStack(BaseStack):
+    """Stands in for a `Stack`, which runs whatever no graph fits. For inference only."""
+
+    def __init__(self, stack: Stack, capture: Callable[[Step], Step]) -> None:
+        super().__init__(stack.architecture, stack.depth)
+        self.stack, self.capture = stack, capture
+        self.working = True
+        self._graphs: OrderedDict[tuple[object, ...], _Graph] = OrderedDict()
+        self._pooled: dict[int, Tensor] = {}  # by address, oldest first
+        self._idle: deque[int] = deque()
+
+    def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> Cache:
+        size = (rung(rows), _columns(capacity + _SLACK))
+        with _lock, torch.inference_mode(False):
+            idle = set(self._idle.copy())
+            # Always the oldest that fits: calls that ask in the same order then find their graphs again.
+            fitting = (states for at, states in self._pooled.items() if at in idle and states.shape[2:5:2] == size)
+            states = next(fitting, None)
+            if states is None:
+                self._shrink_pool()
+                states = super().new_cache(*size, dtype, device).states
+                self._pooled[states.data_ptr()] = states
+            else:
+                self._idle.remove(states.data_ptr())
+        cache = Cache(states, [0] * rows)
+        weakref.finalize(cache, self._idle.append, states.data_ptr())
+        return cache
+
+    def _shrink_pool(self) -> None:
+        while len(idle := self._idle.copy()) > _SPARE_CACHES or sum(self._pooled[n].nbytes for n in idle) > _SPARE:
+            address = self._idle.popleft()
+            del self._pooled[address]
+            for key in [key for key in self._graphs if address in key]:
+                del self._graphs[key]
+
+    @torch.inference_mode()
+    def forward(
+        self,
+        x: Tensor,
+        lengths: list[int] | None = None,
+        memory: Cache | None = None,
+        past: Cache | None = None,
+        each_layer: Tensor | None = None,
+        segments: None = None,
+    ) -> Tensor:
+        with _lock:
+            output = self._replay(x, lengths, memory, past, each_layer) if self.working else None
+        return self.stack(x, lengths, memory, past, each_layer) if output is None else output
+
+    def _replay(
+        self, x: Tensor, lengths: list[int] | None, memory: Cache | None, past: Cache | None, each_layer: Tensor | None
+    ) -> Tensor | None:
+        rows, tokens, _ = x.shape
+        group = 1 if memory is None else rows_per_source(memory, past)
+        starts = past.lengths[:rows] if past else []
+        source_lengths = memory.lengths[: rows // group] if memory else []
+        sources, width = rung(rows // group), rung(tokens)
+        if past:  # beams come in groups, which the ladder of its rows knows nothing of
+            sources = min(sources, past.states.shape[2] // group)
+        keys, source_keys = _columns(max(starts, default=0) + width), _columns(max(source_lengths, default=1))
+        caches = [(cache, columns) for cache, columns in ((past, keys), (memory, source_keys)) if cache]
+        if sources * group * width > _MOST_TOKENS or not all(
+            cache.states.data_ptr() in self._pooled and columns <= cache.states.shape[4] for cache, columns in caches
+        ):
+            return None
+
+        # Spare rows and tokens write only where no length reaches, and each spare row has one key to look at.
+        padded = sources * group
+        parts = ((starts, 0), (lengths or [tokens] * rows, 1), (source_lengths, 1))
+        numbers = upload([[*values, *[spare] * (padded - len(values))] for values, spare in parts], x.device)
+        for cache, columns in caches:
+            cache.reserve(columns)
+        key = (sources, group, width, keys, source_keys, each_layer is None, *(c.states.data_ptr() for c, _ in caches))
+        if key not in self._graphs:
+            blank = x.new_zeros(padded, width, x.shape[2])
+            inputs = Inputs(blank, lengths=numbers[1], each_layer=None if each_layer is None else blank.clone())
+            if past:
+                inputs = inputs._replace(starts=numbers[0], past=past.view(padded, keys))
+            if memory:
+                inputs = inputs._replace(source_lengths=numbers[2, :sources], memory=memory.view(sources, source_keys))
+            try:
+                self._graphs[key] = _Graph(inputs, numbers, self.capture(lambda: self.stack.run(inputs)))
+            except RuntimeError as error:
+                self._give_up(f"capturing one failed ({str(error).splitlines()[0]})")
+                return None
+            if len(self._graphs) > _MOST_GRAPHS:
+                self._graphs.popitem(last=False)
+
+        self._graphs.move_to_end(key)
+        graph = self._graphs[key]
+        graph.numbers.copy_(numbers)
+        graph.inputs.x[:rows, :tokens] = x
+        if graph.inputs.each_layer is not None and each_layer is not None:
+            graph.inputs.each_layer[:rows, :tokens] = each_layer
+        return graph.replay()[:rows, :tokens].clone()
+
+    @torch.inference_mode()
+    def check(self, dtype: torch.dtype, device: torch.device) -> None:
+        """Hold one graph against the eager stack, on two sets of inputs and lengths."""
+        generator = torch.Generator().manual_seed(0)
+
+        def noise(*shape: int) -> Tensor:
+            return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
+
+        stack = self.stack
+        memory, past = (self.new_cache(2, 8, dtype, device) if has else None for has in (stack.cross, stack.causal))
+        for lengths in ([3, 3], [1, 2]):
+            for cache in filter(None, (memory, past)):
+                cache.view(2, 8).copy_(noise(*cache.view(2, 8).shape))
+                cache.lengths[:] = lengths
+            arguments = (noise(2, 3, self.architecture.width), lengths, memory, past)
+            with full_precision(device):
+                replayed, eager = self(*arguments), stack(*arguments)
+            if self.working and not (replayed - eager).abs().max() <= _TOLERANCE[dtype] * eager.abs().max():
+                self._give_up("a captured step differs from the eager one")
+
+    def _give_up(self, reason: str) -> None:
+        log.warning("No CUDA graphs: %s. Decoding goes on without them, more slowly.", reason)
+        self.working = False
+        self._graphs.clear()

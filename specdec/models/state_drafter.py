@@ -1,0 +1,119 @@
+"""Drafters that read a frozen verifier's states, and predict its next ones.
+
+A *state* is the verifier's last hidden vector, from which its output layer scores one token. These networks
+borrow that layer, cut to a shortlist of tokens, and the verifier's embeddings and encoder output. They see and
+predict states in standard units: each dimension less its mean, over its deviation.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import relu, rms_norm
+
+from specdec.errors import SpecDecError, unknown
+from specdec.models.architecture import Architecture
+from specdec.models.cache import Cache
+from specdec.models.stack import Stack
+from specdec.models.transformer import Decoding, Transformer
+
+
+@dataclass(frozen=True)
+class Shape:
+    kind: str  # a key of KINDS
+    width: int
+    heads: int
+    feed_forward: int
+    layers: int
+    block_size: int
+    shortlist: int
+    verifier_width: int
+    cross: bool = True  # whether the verifier has an encoder
+
+    def __post_init__(self) -> None:
+        if self.kind not in KINDS:
+            raise unknown("kind of drafter", self.kind, KINDS)
+        for name in ("width", "heads", "feed_forward", "layers", "block_size", "shortlist"):
+            if not isinstance(value := getattr(self, name), int) or value < 1:
+                raise SpecDecError(f"adapt.{name} must be a whole number of at least 1, not {value!r}.")
+        if self.width % self.heads:
+            raise SpecDecError(f"adapt.width ({self.width}) must be a multiple of adapt.heads ({self.heads}).")
+
+
+class StateReader(Decoding):
+    shortlist: Tensor
+    mean: Tensor
+    deviation: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        sizes = (shape.shortlist, shape.width, shape.heads, shape.feed_forward)
+        super().__init__(
+            Architecture(*sizes, pre_norm=True, rms_norm=True, bias=False, positions="relative", dropout=0)
+        )
+        self.shape = shape
+        self.register_buffer("shortlist", torch.zeros(shape.shortlist, dtype=torch.long))
+        self.register_buffer("mean", torch.zeros(shape.verifier_width))
+        self.register_buffer("deviation", torch.ones(shape.verifier_width))
+        self.output = nn.Linear(shape.verifier_width, shape.shortlist).requires_grad_(False)
+
+    @torch.no_grad()
+    def borrow_output(self, verifier: Transformer) -> None:
+        """Take the shortlist's rows of an untuned verifier's output layer, recast for standard units."""
+        weight = verifier.output.weight[self.shortlist] * verifier.architecture.output_scale
+        bias = 0 if verifier.output.bias is None else verifier.output.bias[self.shortlist]
+        shift = weight @ self.mean + bias
+        self.output.weight.copy_(weight * self.deviation)
+        self.output.bias.copy_(shift - shift.mean())  # the same probabilities, in numbers that suit 16 bits
+
+    def own_weights(self) -> dict[str, Tensor]:
+        return {name: weight for name, weight in self.state_dict().items() if not name.startswith("output.")}
+
+    def standard(self, states: Tensor) -> Tensor:
+        return ((states - self.mean) / self.deviation).to(self.dtype)
+
+    def logits(self, states: Tensor) -> Tensor:
+        """(..., verifier width) in standard units -> (..., shortlist)."""
+        return self.output(states).float()
+
+
+class StateStepper(StateReader):
+    """Autoregressive, after EAGLE (Li et al., 2024): from a state and the token chosen from it, the next state."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.input = nn.Linear(2 * shape.verifier_width, shape.width, bias=False)
+        self.memory = nn.Linear(shape.verifier_width, shape.layers * 2 * shape.width, False) if shape.cross else None
+        self.decoder = Stack(self.architecture, shape.layers, causal=True, cross=shape.cross)
+        self.state = nn.Linear(shape.width, shape.verifier_width, bias=False)
+        assert self.decoder.relative is not None
+        nn.init.normal_(self.decoder.relative.weight, std=0.02)
+
+    def remember(self, encoded: Tensor, lengths: list[int]) -> Cache:
+        """From the verifier's (rows, source, width) encoder output."""
+        assert self.memory is not None
+        return self.decoder.remember(self.memory(_unit(encoded).to(self.dtype)), lengths)
+
+    def forward(self, states: Tensor, embedded: Tensor, memory: Cache | None, past: Cache | None = None) -> Tensor:
+        """All (rows, tokens, verifier width). The first token follows no state, and gets zeros for one."""
+        x = self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1))
+        return self.state(self.decoder(x, memory=memory, past=past))
+
+
+class BlockwiseHeads(StateReader):
+    """Stern, Shazeer and Uszkoreit (2018): one feed-forward layer guesses the next k states from the last alone."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape)
+        self.input = nn.Linear(shape.verifier_width, shape.feed_forward)
+        self.states = nn.Linear(shape.feed_forward, shape.block_size * shape.verifier_width)
+
+    def forward(self, state: Tensor) -> Tensor:
+        """(..., verifier width) -> (..., block, verifier width)."""
+        return state[..., None, :] + self.states(relu(self.input(state))).unflatten(-1, (self.shape.block_size, -1))
+
+
+KINDS: dict[str, type[StateStepper | BlockwiseHeads]] = {"autoregressive": StateStepper, "heads": BlockwiseHeads}
+
+
+def _unit(vectors: Tensor) -> Tensor:
+    return rms_norm(vectors.float(), vectors.shape[-1:])

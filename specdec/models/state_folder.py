@@ -1,0 +1,65 @@
+"""The folder of a drafter that reads a verifier's states. It holds the drafter's own weights alone."""
+
+import hashlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save
+
+from specdec.errors import SpecDecError
+from specdec.models.checkpoint import read_weights
+from specdec.models.state_drafter import KINDS, BlockwiseHeads, Shape, StateReader, StateStepper
+from specdec.models.transformer import Transformer
+from specdec.storage import read_json, replacing, write_json
+
+FORMAT_VERSION = 1
+MODEL_TYPE = "specdec-states"
+_SAMPLES = 256
+
+
+def fingerprint(verifier: Transformer) -> str:
+    """A hash of some values of every weight. Training moves them all, and a whole hash would slow `load`."""
+    content = hashlib.sha256()
+    for _, weight in sorted(verifier.named_parameters()):
+        values = weight.detach().flatten()
+        content.update(values[:: -(-len(values) // _SAMPLES)].cpu().numpy().tobytes())
+    return content.hexdigest()[:20]
+
+
+def holds_state_drafter(path: Path) -> bool:
+    return (path / "config.json").is_file() and read_json(path / "config.json").get("model_type") == MODEL_TYPE
+
+
+def write_state_drafter(
+    folder: Path, network: StateReader, verifier: Transformer, verifier_name: str, provenance: dict[str, Any]
+) -> None:
+    config = {
+        "model_type": MODEL_TYPE,
+        "shape": asdict(network.shape),
+        "verifier": {"name": verifier_name, "fingerprint": fingerprint(verifier)},
+        "provenance": provenance,
+    }
+    weights = {name: weight.cpu().contiguous() for name, weight in network.own_weights().items()}
+    with replacing(folder) as temporary:
+        write_json(temporary / "config.json", config, FORMAT_VERSION)
+        (temporary / "model.safetensors").write_bytes(save(weights))
+
+
+def read_state_drafter(folder: Path, verifier: Transformer) -> StateStepper | BlockwiseHeads:
+    """`verifier` must not be tuned yet."""
+    config = read_json(folder / "config.json", FORMAT_VERSION)
+    weights = read_weights(folder / "model.safetensors")
+    try:
+        if config["verifier"]["fingerprint"] != fingerprint(verifier):
+            raise SpecDecError(
+                f"The drafter {folder} reads the states of {config['verifier']['name']}, and this verifier has other "
+                "weights. Load it with that one, or train a drafter for this one with experiment=adapt."
+            )
+        shape = Shape(**config["shape"])
+        network = KINDS[shape.kind](shape)
+        network.load_state_dict(weights | network.output.state_dict(prefix="output."))
+        network.borrow_output(verifier)
+    except (KeyError, TypeError, RuntimeError, IndexError) as error:
+        raise SpecDecError(f"The drafter {folder} is damaged ({str(error)[:200]}). Copy it again.") from error
+    return network.eval()

@@ -1,0 +1,61 @@
+"""The tasks by name, and what every one of them needs first: its threads and its logger."""
+
+import importlib
+import inspect
+import logging
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import instantiate
+
+from specdec.config import Config
+from specdec.console import log_to_stderr
+from specdec.errors import SpecDecError, unknown
+
+TASKS = {
+    "generate": "Write one line of output for each line of input.",
+    "evaluate": "Time and score greedy, beam search and SpecDec; write report.json and report.html.",
+    "tune": "Find the fastest β, τ and block size within a quality budget, on validation data.",
+    "analyse": "Run the paper's analyses: tradeoff, batching, memory and agreement.",
+    "prepare": "Learn the vocabulary and tokenise the training data.",
+    "train": "Train a verifier or a drafter, or resume its training.",
+    "distill": "Have the verifier translate the training sources.",
+    "export": "Write a model's folder from checkpoints.",
+}
+
+
+def check(config: Config) -> None:
+    if config.task not in TASKS:
+        raise unknown("task", config.task, TASKS)
+    if config.threads is not None and config.threads < 1:
+        raise SpecDecError(f"threads must be at least 1, not {config.threads}.")
+
+
+def run_task(config: Config) -> dict[str, float]:
+    """Returns the figures by which a sweep compares its jobs, if the task has any."""
+    check(config)
+    log_to_stderr(logging.INFO)
+    if config.threads is not None:
+        importlib.import_module("torch").set_num_threads(config.threads)
+    if config.smoke:
+        config = importlib.import_module("specdec.tasks.smoke").stand_ins(config)
+    run = importlib.import_module(f"specdec.tasks.{config.task}").run
+
+    with ExitStack() as open_runs:
+
+        def make_logger() -> Any:
+            logger = instantiate(config.logger, _convert_="all")
+            if hasattr(logger, "tracking"):
+                open_runs.enter_context(logger.tracking(asdict(config), _resuming(config)))
+            return logger
+
+        logs = "make_logger" in inspect.signature(run).parameters
+        return (run(config, make_logger) if logs else run(config)) or {}
+
+
+def _resuming(config: Config) -> bool:
+    from specdec.training.resuming import CHECKPOINT_FILE  # brings in Lightning
+
+    return config.task == "train" and (Path(config.output_dir).expanduser() / CHECKPOINT_FILE).exists()

@@ -7,6 +7,8 @@ defaults:
   - trainer: default
   - logger: csv
   - experiment: null
+  - sweep: null
+  - ablation: null
   - debug: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
@@ -20,3 +22,6 @@ hydra:
   sweep:
     dir: ${output_dir}
     subdir: ${hydra.job.num}
+  callbacks:
+    sweep:
+      _target_: specdec.cli.SweepStart

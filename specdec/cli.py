@@ -1,58 +1,101 @@
 """The command line. Hydra composes the config here, and tasks get it as plain dataclasses."""
 
-import importlib
 import logging
 import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import cast
+from typing import Any, ClassVar, cast
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import DictConfig, OmegaConf
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from hydra.experimental.callback import Callback
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from specdec.arguments import CommandLine, quoted
 from specdec.config import Config, flatten
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError, unknown
-
-TASKS = ("prepare", "train", "distill", "evaluate", "generate", "export")
+from specdec.sweeps.jobs import Sweep, run_job
+from specdec.tasks.dispatch import run_task
+from specdec.usage import options, usage
 
 _PACKAGE = Path(__file__).resolve().parent
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
-_TEXT_KEYS = re.compile(r"\+{0,2}(input|output|output_dir|\w+\.path|data\.(root|train|valid|test)|decoding\.prefix)")
 
 ConfigStore.instance().store(name="schema", node=Config)
 
 
 def main() -> None:
     typed = sys.argv
-    sweep = bool({"-m", "--multirun"} & set(typed))
-    sys.argv = [typed[0], *(_quoted(argument, sweep) for argument in typed[1:])]
+    line = CommandLine.parse(typed[1:])
+    folders = [CONF, *line.config_dirs]
+    sweep = SweepStart.sweep = Sweep()
     # Hydra prints its own account of an error unless told to let it through.
     os.environ["HYDRA_FULL_ERROR"] = "1"
+    log_to_stderr(logging.INFO)
+
+    def run(composed: DictConfig) -> None:
+        with _plain_exits(line):  # here too, or Hydra would print a line of its own first
+            _run(composed, sweep)
+
     try:
-        with _plain_exits():
-            hydra.main(str(CONF), "config", version_base="1.3")(_run)()
+        with _plain_exits(line):
+            if {"-h", "--help"} & set(line.flags):
+                print(usage(Path(typed[0]).name, folders))
+                return
+            sys.argv = [typed[0], *line.for_hydra()]
+            try:
+                hydra.main(str(CONF), "config", version_base="1.3")(run)()
+            finally:  # whatever has stopped a sweep, the jobs that finished are not lost
+                failures = sweep.summarise()
+            if failures:
+                raise SpecDecError(failures)
     finally:
         sys.argv = typed
 
 
+def _run(composed: DictConfig, sweep: Sweep) -> None:
+    config, state = cast(Config, OmegaConf.to_object(composed)), HydraConfig.get()
+    overrides = {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in state.overrides.task)}
+    if (config.drafter.path or "none").lower() == "none" and "decoding.block_size" not in overrides:
+        config.decoding["block_size"] = None  # the experiment's, which has gone with its drafter
+    if state.mode == RunMode.MULTIRUN:
+        run_job(config, sweep, state.job.num, overrides)
+    else:
+        run_task(config)
+
+
+class SweepStart(Callback):
+    """Hydra tells only a callback that a sweep begins. This one settles the folder that all its jobs go under."""
+
+    sweep: ClassVar[Sweep]
+
+    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
+        try:
+            folder = self.sweep.begin(config.name, config.hydra.sweep.dir)
+        except SpecDecError as error:  # Hydra would turn it into a warning, and go on
+            sys.exit(str(error))
+        with read_write(config.hydra):
+            config.hydra.sweep.dir = str(folder)
+            config.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted(str(folder))}")
+
+
 @contextmanager
-def _plain_exits() -> Iterator[None]:
+def _plain_exits(line: CommandLine) -> Iterator[None]:
     """End with a message alone, and no traceback, when the fault is not the program's."""
     try:
         yield
     except SpecDecError as error:
         sys.exit(str(error))
     except (HydraException, OmegaConfBaseException) as error:
-        sys.exit(str(_explained(error)))
+        sys.exit(str(_explained(error, line)))
     except KeyboardInterrupt:
         sys.exit(130)
     except BrokenPipeError:  # as after `| head`
@@ -60,45 +103,30 @@ def _plain_exits() -> Iterator[None]:
         sys.exit(141)
 
 
-@_plain_exits()  # here too, or Hydra would print a line of its own first
-def _run(composed: DictConfig) -> None:
-    config = cast(Config, OmegaConf.to_object(composed))
-    if config.task not in TASKS:
-        raise unknown("task", config.task, TASKS)
-    log_to_stderr(logging.INFO)
-    if config.threads is not None:
-        if config.threads < 1:
-            raise SpecDecError(f"threads must be at least 1, not {config.threads}.")
-        importlib.import_module("torch").set_num_threads(config.threads)
-    task = importlib.import_module(f"specdec.tasks.{config.task}")
-    if config.task in ("train", "evaluate"):
-        task.run(config, partial(hydra.utils.instantiate, composed.logger))
-    else:
-        task.run(config)
-
-
-def _quoted(argument: str, sweep: bool) -> str:
-    """Quote a path or a prefix, so that Hydra's grammar leaves its accents, spaces and brackets alone."""
-    key, equals, value = argument.partition("=")
-    already = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if not equals or not _TEXT_KEYS.fullmatch(key) or already or value == "null":
-        return argument
-    choices = value.split(",") if sweep else [value]
-    return f"{key}={','.join(QuotedString(choice, Quote.single).with_quotes() for choice in choices)}"
-
-
-def _explained(error: Exception) -> SpecDecError:
+def _explained(error: Exception, line: CommandLine) -> SpecDecError:
+    message = str(error)
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
+        if extra := {"submitit_slurm": "slurm", "joblib": "parallel"}.get(name):
+            return SpecDecError(f'This launcher is an extra. Install it with: pip install ".[{extra}]"')
         return unknown(group or "config", name, error.options or [])
-    if misspelt := re.match(r"Could not override '([^']+)'", str(error)):
-        return unknown("key", misspelt[1], _declared_keys())
+    if isinstance(error, OverrideParseException):
+        return SpecDecError(f"Cannot read {error.override!r}. Write key=value, with quotes around text: \"key='a b'\".")
+    if misspelt := re.match(r"Could not override '([^']+)'", message):
+        return unknown("key", misspelt[1], _declared_keys(line))
+    if several := re.match(r"Ambiguous value for argument '(.+)'", message):
+        return SpecDecError(f"{several[1]} gives several values. Add -m to sweep over them, or write a list as [a,b].")
     parts = (error, error.__cause__ or error.__context__)
     lines = dict.fromkeys(str(part).split("\n")[0] for part in parts if part is not None and str(part))
     return SpecDecError(f"Bad setting: {': '.join(lines)}")
 
 
-def _declared_keys() -> list[str]:
+def _declared_keys(line: CommandLine) -> list[str]:
+    """With the groups that were chosen, since `logger=wandb` has other keys than `logger=csv`."""
+    groups = sorted(folder.name for folder in CONF.iterdir() if folder.is_dir())
+    chosen = [f"{key}={value}" for key, value in line.overrides if key in groups and value in options([CONF], key)]
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
-        defaults = OmegaConf.to_container(hydra.compose("config"))
-    return ["experiment", "model", "logger", *flatten(cast(dict, defaults))]
+        composed = hydra.compose("config")
+        with suppress(HydraException):
+            composed = hydra.compose("config", chosen)
+    return [*groups, *flatten(cast(dict, OmegaConf.to_container(composed)))]

@@ -11,6 +11,7 @@ from specdec.config.training import (
     ExportConfig,
     MaskingConfig,
     OptimisationConfig,
+    ValidationConfig,
     VerifierConfig,
 )
 from specdec.decoding.settings import NAMES
@@ -25,6 +26,7 @@ class Config:
     output: str | None = None
     trace: bool = False  # task=generate shows each output round by round, on standard error
     seed: int = 0
+    smoke: bool = False  # debug=smoke: stand-ins for the corpus and the models
 
     verifier: VerifierConfig = field(default_factory=VerifierConfig)
     drafter: DrafterConfig = field(default_factory=DrafterConfig)
@@ -42,6 +44,7 @@ class Config:
     optimisation: OptimisationConfig = field(default_factory=OptimisationConfig)
     masking: MaskingConfig = field(default_factory=MaskingConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     checkpoint_every: int = 500  # updates
     trainer: dict[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer

@@ -1,6 +1,5 @@
 """An output round by round: what was drafted, and what became of each token."""
 
-import os
 from collections.abc import Container
 from typing import Literal, NamedTuple
 
@@ -60,7 +59,9 @@ def _text(tokenizer: Tokenizer | None, before: list[int], token: int) -> str:
     if tokenizer is None:
         return f" {token}"
     old, new = (tokenizer.decode(ids).rstrip("\ufffd") for ids in (before, [*before, token]))
-    return new[len(os.path.commonprefix([old, new])) :]
+    while not new.startswith(old):  # a detokeniser may take back a space
+        old = old[:-1]
+    return new[len(old) :]
 
 
 def print_trace(source: str, row: Row, tokenizer: Tokenizer | None, eos: Container[int]) -> None:

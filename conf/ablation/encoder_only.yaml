@@ -1,0 +1,4 @@
+# @package _global_
+# Only the embeddings and the encoder start from the verifier's, as in the paper.
+drafter:
+  inherit: encoder

@@ -1,0 +1,4 @@
+# @package _global_
+# The targets are the references, not the verifier's outputs.
+distill:
+  enabled: false

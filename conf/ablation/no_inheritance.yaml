@@ -1,0 +1,4 @@
+# @package _global_
+# Every weight starts at random.
+drafter:
+  inherit: nothing

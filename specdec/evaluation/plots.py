@@ -1,0 +1,87 @@
+"""Plots of sweeps and analyses, as PNG files."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from specdec.storage import replacing
+
+_STYLE: Any = {
+    "text.parse_math": False,  # a dollar sign in a label is text
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "font.size": 9,
+}
+_MARKERS = "osD^vP*X"  # so that series differ in more than colour
+_COLUMNS = 3
+_WIDE_RANGE = 8  # numbers whose largest is this many times their smallest get a logarithmic axis
+
+
+class Point(NamedTuple):
+    x: float | str  # text makes the panel a bar chart
+    y: float
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Panel:
+    x_title: str
+    y_title: str
+    series: Mapping[str, Sequence[Point]]
+
+
+def save_plot(file: Path, panels: Sequence[Panel]) -> None:
+    rows = -(-len(panels) // _COLUMNS)
+    columns = -(-len(panels) // rows)
+    width, height = (7.0, 4.6) if len(panels) == 1 else (4.4, 3.5)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(width * columns, height * rows), layout="constrained")
+        legends = []
+        for number, panel in enumerate(panels, 1):
+            axes = figure.add_subplot(rows, columns, number, xlabel=panel.x_title, ylabel=panel.y_title)
+            named = any(isinstance(point.x, str) for points in panel.series.values() for point in points)
+            handles = _bars(axes, panel) if named else _lines(axes, panel)
+            if any(panel.series) and list(panel.series) not in legends:
+                legends.append(list(panel.series))
+                axes.legend(handles, list(panel.series), framealpha=0.6)
+        with replacing(file) as temporary:
+            figure.savefig(temporary, format="png", dpi=130)
+
+
+def _lines(axes: Axes, panel: Panel) -> list[Any]:
+    handles = []
+    for index, points in enumerate(panel.series.values()):
+        marker = _MARKERS[index % len(_MARKERS)]
+        [line] = axes.plot([point.x for point in points], [point.y for point in points], marker=marker, markersize=5)
+        handles.append(line)
+        for x, y, label in points:
+            place = {"xytext": (4, 4), "textcoords": "offset points"}
+            axes.annotate(label, (float(x), y), fontsize=7, color=line.get_color(), **place)  # type: ignore[arg-type]
+    places = sorted({float(point.x) for points in panel.series.values() for point in points})
+    if len(places) <= 10 and all(len(points) > 1 for points in panel.series.values()):  # a grid: mark its values
+        if places and places[0] > 0 and places[-1] >= _WIDE_RANGE * places[0]:
+            axes.set_xscale("log")
+            axes.minorticks_off()
+        axes.set_xticks(places, [f"{place:.4g}" for place in places])
+    axes.grid(alpha=0.25)
+    axes.margins(0.08)
+    return handles
+
+
+def _bars(axes: Axes, panel: Panel) -> list[Any]:
+    names = list(dict.fromkeys(str(point.x) for points in panel.series.values() for point in points))
+    width, handles = 0.8 / len(panel.series), []
+    for index, points in enumerate(panel.series.values()):
+        places = [names.index(str(point.x)) - 0.4 + (index + 0.5) * width for point in points]
+        handles.append(axes.bar(places, [point.y for point in points], width))
+        axes.bar_label(handles[-1], fmt="%.3g", fontsize=8)
+    short = [name if len(name) <= 30 else f"…{name[-29:]}" for name in names]
+    axes.set_xticks(range(len(names)), short, rotation=20, ha="right", rotation_mode="anchor")
+    return handles

@@ -1,0 +1,1 @@
+"""Sweeps: running each job apart from the others, and comparing them."""

@@ -5,6 +5,7 @@ import functools
 import importlib.util
 import re
 from collections.abc import Callable
+from typing import Any
 
 import specdec
 from benchmarks import peers
@@ -25,7 +26,7 @@ def systems_for(workload: Workload, batch: int, plain: specdec.Decoder) -> dict[
     translator = functools.cache(functools.partial(peers.ctranslate2_model, workload.verifier, device))
     decoder = functools.cache(lambda precision: specdec.load(workload.verifier, workload.drafter, precision=precision))
 
-    def transformers(**own: object) -> peers.System:
+    def transformers(**own: Any) -> peers.System:
         return peers.with_transformers(theirs(workload.verifier), **settings, **own)
 
     systems: dict[str, Callable[[], peers.System]] = {

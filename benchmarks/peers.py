@@ -29,7 +29,7 @@ def transformers_model(name: str, device: torch.device) -> Any:
 def with_transformers(model: Any, batch_size: int, **settings: Any) -> System:
     def decode(sources: Sequence[list[int]]) -> list[list[int]]:
         order = sorted(range(len(sources)), key=lambda index: len(sources[index]))
-        outputs = {}
+        outputs: dict[int, list[int]] = {}
         for first in range(0, len(order), batch_size):
             batch = order[first : first + batch_size]
             rows = [torch.tensor(sources[index], device=model.device) for index in batch]

@@ -105,7 +105,7 @@ class Engine:
         if not verify:
             if not isinstance(self.drafter, AutoregressiveDrafter | BlockDrafter):
                 raise SpecDecError(
-                    "Only a drafter with an encoder of its own can decode alone. Set drafter.path to one."
+                    "Only a drafter with its own encoder can decode alone. Set drafter.path to one."
                 )
             yield from run_unverified(self.drafter.begin(job), waiting, job)
         elif settings.num_beams > 1:

@@ -29,6 +29,8 @@ class Machine:
 class Stepper:
     """Drafts a token a step, right or wrong on command, and moves the clock by what it says that it costs."""
 
+    reads_states = False
+
     block_size, largest_block = 4, 16
 
     def __init__(self, outputs, step):
@@ -133,7 +135,7 @@ def test_a_drafter_catches_up_on_the_rounds_that_it_sat_out(monkeypatch):
 
 
 def test_measured_costs_never_fall_with_the_size_of_a_pass():
-    cost = PassCost(tiny.network())
+    cost = PassCost.of(tiny.network())
     seconds = [cost.seconds(rows, 3) for rows in (1, 2, 5, 64, 5000)]
     assert seconds == sorted(seconds)
     assert seconds[0] > 0

@@ -63,6 +63,7 @@ class _Drafting:
             if network.architecture.copy_source:
                 self.source = network.pad([readable(network, row.source) for row in rows])
         inputs = [known(network, row.tokens) + [MASK] * network.block_size for row in rows]
+        assert seats.memory is not None
         hidden = network.decode(network.pad(inputs), list(map(len, inputs)), self.source, seats.memory)
         masks = [states[len(row.tokens) : len(row.tokens) + size] for states, row in zip(hidden, rows, strict=True)]
         return network.logits(torch.stack(masks))

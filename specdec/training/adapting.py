@@ -1,0 +1,163 @@
+"""Training a drafter on a frozen verifier's stored states, against the clock."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from lightning import LightningDataModule, LightningModule
+from torch import Tensor
+from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
+
+from specdec.data.states import StateBatch, StateStore
+from specdec.errors import SpecDecError
+from specdec.models.state_drafter import BlockwiseHeads, StateReader, StateStepper
+from specdec.models.transformer import Transformer
+from specdec.training.muon import MuonAdamW
+
+_COVERAGE = 0.997
+_LONGEST_SHORTLIST = 8192
+_WARM_UP, _COOL_DOWN = 0.01, 0.8  # shares of the run, at its start and its end
+
+
+@dataclass(frozen=True)
+class Objective:
+    regression: float
+    temperature: float
+    own_states: float
+
+    def __post_init__(self) -> None:
+        if self.regression < 0 or self.temperature <= 0 or not 0 <= self.own_states <= 1:
+            raise SpecDecError("adapt needs a regression of 0 or more, a temperature above 0, and own_states in [0, 1].")
+
+
+def choose_shortlist(counts: Tensor, size: int | None) -> Tensor:
+    """The ids of the most frequent tokens."""
+    ordered, ids = counts.sort(descending=True, stable=True)
+    enough = int((ordered.cumsum(0) < _COVERAGE * ordered.sum()).sum()) + 1
+    return ids[: size or min(-(-enough // 32) * 32, _LONGEST_SHORTLIST)].sort().values
+
+
+@torch.no_grad()
+def fit_to_verifier(network: StateReader, shortlist: Tensor, verifier: Transformer, store: StateStore) -> None:
+    sample = torch.cat([batch["states"][_real(batch)] for batch in islice(store.batches(512, seed=0), 32)])
+    network.shortlist.copy_(shortlist)
+    network.mean.copy_(sample.mean(0))
+    network.deviation.copy_(sample.std(0).clamp(min=1e-3 * float(sample.std()) + 1e-12))
+    network.borrow_output(verifier)
+
+
+class StoredStates(LightningDataModule):
+    def __init__(self, store: StateStore, batch_tokens: int, seed: int) -> None:
+        super().__init__()
+        self.store, self.batch_tokens, self.seed = store, batch_tokens, seed
+
+    def train_dataloader(self) -> Iterator[StateBatch]:
+        assert self.trainer is not None
+        yield from self.store.batches(self.batch_tokens, self.seed, self.trainer.global_step)
+
+
+class AdaptModule(LightningModule):
+    """The learning rate follows the share of `seconds`, or of the trainer's steps, that has been used up."""
+
+    embedding: Tensor
+
+    def __init__(
+        self,
+        network: StateStepper | BlockwiseHeads,
+        verifier: Transformer,
+        objective: Objective,
+        learning_rate: float,
+        weight_decay: float,
+        seconds: float,
+    ) -> None:
+        super().__init__()
+        self.network, self.objective = network.train(), objective
+        self.learning_rate, self.weight_decay, self.seconds = learning_rate, weight_decay, seconds
+        self.register_buffer("embedding", verifier.embedding.detach(), persistent=False)
+        self.spent, self.tokens = 0.0, 0  # over all runs so far
+        self._clock = 0.0
+
+    @property
+    def progress(self) -> float:
+        return max(self.spent / self.seconds, self.global_step / self.trainer.max_steps)
+
+    def training_step(self, batch: StateBatch) -> Tensor:
+        network, objective = self.network, self.objective
+        states = network.standard(batch["states"])
+        if isinstance(network, StateStepper):
+            guesses, truth = self._next_states(network, batch, states)
+        else:
+            guesses, truth = self._later_states(network, batch, states)
+        with torch.no_grad():
+            wanted = (network.logits(truth) / objective.temperature).softmax(-1)
+        loss = cross_entropy(network.logits(guesses), wanted, reduction="sum")
+        loss = loss + objective.regression * smooth_l1_loss(guesses.float(), truth, reduction="sum") / truth.shape[1]
+        loss = loss / max(len(truth), 1)
+        self.tokens += len(truth)
+        self.log("train/loss", loss.detach(), prog_bar=True)
+        return loss
+
+    def _next_states(self, network: StateStepper, batch: StateBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+        memory = network.remember(batch["encoded"], batch["source_lengths"]) if network.shape.cross else None
+        embedded, known = embedding(batch["tokens"][:, :-1], self.embedding), states
+        if self.objective.own_states and self.progress > 0.5:
+            # Past a block's first token the drafter reads its own guesses, so in the end it trains on some too.
+            with torch.no_grad():
+                guessed = network(_one_later(states), embedded, memory).float()
+            torch.clear_autocast_cache()  # weights cast without gradients must not be used again with them
+            known = torch.where(torch.rand_like(states[..., :1]) < self.objective.own_states, guessed, states)
+        real = _real(batch)
+        return network(_one_later(known), embedded, memory)[real], states[real]
+
+    def _later_states(self, network: BlockwiseHeads, batch: StateBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+        """One head at each position, drawn at random: the output layer is the cost, and it runs once a position."""
+        rows, places = _real(batch).nonzero(as_tuple=True)
+        heads = torch.randint_like(places, network.shape.block_size)
+        inside = places + heads + 1 < batch["lengths"][rows]
+        rows, places, heads = rows[inside], places[inside], heads[inside]
+        each = torch.arange(len(rows), device=self.device)
+        return network(states[rows, places])[each, heads], states[rows, places + heads + 1]
+
+    def on_train_start(self) -> None:
+        self._clock = time.monotonic()
+
+    def on_train_batch_start(self, batch: StateBatch, batch_idx: int) -> int | None:
+        now = time.monotonic()
+        self.spent, self._clock = self.spent + now - self._clock, now
+        if self.progress >= 1 and self.global_step:
+            self.trainer.should_stop = True
+            return -1
+        share = max(0.0, min(0.05 + self.progress / _WARM_UP, 1, (1 - self.progress) / _COOL_DOWN))
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.learning_rate * share
+        self.log_dict({"train/learning_rate": self.learning_rate * share, "train/progress": self.progress})
+        return None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint |= {"spent": self.spent, "tokens": self.tokens}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.spent, self.tokens = checkpoint["spent"], checkpoint["tokens"]
+
+    def configure_gradient_clipping(
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        if gradient_clip_val:
+            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
+        matrices: list[Tensor] = [w for name, w in trained.items() if w.dim() == 2 and "relative" not in name]
+        others: list[Tensor] = [weight for weight in trained.values() if weight not in set(matrices)]
+        return MuonAdamW(matrices, others, lr=self.learning_rate, betas=(0.9, 0.98), weight_decay=self.weight_decay)
+
+
+def _real(batch: StateBatch) -> Tensor:
+    return torch.arange(batch["states"].shape[1], device=batch["lengths"].device) < batch["lengths"][:, None]
+
+
+def _one_later(states: Tensor) -> Tensor:
+    return pad(states[:, :-1], (0, 0, 1, 0))

@@ -1,0 +1,58 @@
+"""Having a verifier decode sources once, and keeping its outputs and states."""
+
+import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+import torch
+
+from specdec.console import progress
+from specdec.data.states import Example, StateStore
+from specdec.decoding.engine import Engine
+from specdec.decoding.row import Row, States
+from specdec.decoding.settings import Settings
+
+_CHUNK_TOKENS = 16_384  # of sources, sorted and decoded together; also the most work that a kill can lose
+_MARGIN = 20  # tokens that an output may have beyond twice its source's, unless the model has a limit of its own
+
+
+def harvest(
+    engine: Engine, settings: Settings, sources: Iterable[list[int]], store: StateStore, seconds: float, space: float
+) -> None:
+    """Fill `store` until the sources, the `seconds` or the bytes of `space` run out. It goes on after a kill."""
+    summary, full = store.summary, False
+    waiting = islice(sources, summary.sources, None)
+    with progress("Generating states (sources)", None, summary.sources) as advance:
+        while not (summary.finished or full) and (summary.seconds < seconds or not summary.examples):
+            # A slow model must not overrun its time, so chunks start small and follow its pace.
+            pace = summary.vectors / summary.seconds if summary.seconds else 0
+            chunk = list(_first_tokens(waiting, min(_CHUNK_TOKENS, max(1024, pace * (seconds - summary.seconds) / 3))))
+            if not chunk:
+                break
+            begun, rows = time.monotonic(), engine.rows(chunk, settings, margin=_MARGIN)
+            for row in rows:
+                row.states = States()
+            for batch in engine.rounds(rows, settings):
+                advance(sum(row.finish_reason is not None for row in batch))
+            examples, used = [], store.bytes
+            for example in (_example(row, engine.generation.start) for row in rows):
+                used += 2 * (example.encoded.numel() + example.states.numel())
+                if full := used > space:
+                    break
+                examples.append(example)
+            store.append(examples, len(chunk), time.monotonic() - begun)
+    store.finish()
+
+
+def _first_tokens(sources: Iterator[list[int]], tokens: float) -> Iterator[list[int]]:
+    for source in sources:
+        yield source
+        tokens -= len(source)
+        if tokens <= 0:
+            return
+
+
+def _example(row: Row, start: int) -> Example:
+    assert row.states is not None
+    states = torch.stack(row.states.target[: len(row.tokens)])
+    return Example(states[:0] if row.states.source is None else row.states.source, states, [start, *row.tokens])

@@ -9,18 +9,20 @@ from typing import Any
 
 import torch
 
-from specdec.data.tokenizers import Tokenizer, read_tokenizer
+from specdec.data.fairseq_tokenizers import SubwordTokenizer
+from specdec.data.huggingface_tokenizers import AutomaticTokenizer
+from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.engine import Engine, drafter_for
 from specdec.decoding.row import FinishReason, Row
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.checkpoint import Checkpoint
 from specdec.models.devices import find_device
-from specdec.models.loading import locate, read_checkpoint
+from specdec.models.loading import locate
 from specdec.models.transformer import Transformer
 from specdec.models.tuning import choose_kernels, choose_precision, tune
+from specdec.pretrained import read_model, vocabulary_mismatch
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Decoder:
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, kernels: str) -> None:
         self.engine, self.tokenizer = engine, tokenizer
         self.kernels = kernels  # "native", "packed" or "plain"
+        self._warned_of_language = False
 
     def generate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
         """One `Generation` for each source, in order. A source is a string, or token ids that are used as they are."""
@@ -77,7 +80,7 @@ class Decoder:
         ]
         if texts and self.tokenizer is None:
             raise SpecDecError("This model's folder has no tokenizer. Add its files, or pass lists of token ids.")
-        tokenised = iter(self.tokenizer.encode(texts) if self.tokenizer else [])
+        tokenised = iter(self._tokenise(texts, settings))
         encoded = [next(tokenised) if isinstance(source, str) else source for source in sources]
         encoded_ids = [self._ids(source, name) for source, name in zip(encoded, names, strict=True)]
 
@@ -92,9 +95,25 @@ class Decoder:
             log.warning("Cut %d of %d sources to the model's %d tokens.", len(long), len(sources), limit)
         for index in long:
             ids = encoded_ids[index]
-            closing = ids[-1:] if ids[-1] in self.engine.generation.eos else []
+            ends = [place for place in (-1, -2) if ids[place] in self.engine.generation.eos]
+            closing = ids[ends[0] :] if ends else []  # EOS, and in mBART a language code after it
             encoded_ids[index] = ids[: limit - len(closing)] + closing
         return encoded_ids
+
+    def _tokenise(self, texts: list[str], settings: Settings) -> list[list[int]]:
+        tokenizer, generation = self.tokenizer, settings.shape(self.engine.generation)
+        encoded = tokenizer.encode(texts) if tokenizer else []
+        if not (isinstance(tokenizer, AutomaticTokenizer) and generation.languages):
+            if settings.source_language is not None:
+                raise SpecDecError("This model has no language codes. Leave source_language out.")
+            return encoded
+        encoded = [tokenizer.with_languages(ids, settings.source_language, settings.target_language) for ids in encoded]
+        codes = set(generation.languages.values())
+        told = [getattr(generation, generation.language_field)] if generation.language_field else []
+        if not (self._warned_of_language or codes.issuperset(told or [ids[0] for ids in encoded])):
+            self._warned_of_language = True
+            log.warning("This model writes several languages, and will choose one itself. Set target_language.")
+        return encoded
 
     def _ids(self, source: Any, name: str) -> list[int]:
         try:
@@ -133,7 +152,8 @@ def load(
 ) -> Decoder:
     """Load a verifier, and a drafter to speed it up.
 
-    verifier: a Hugging Face name or folder, or a folder that specdec wrote.
+    verifier: a Hugging Face name or folder, a folder that specdec wrote, or a fairseq `.pt` file with its
+        dictionary beside it.
     drafter: `None` for plain decoding, "copy" to draft from the source, or a model with the same vocabulary.
     precision: "exact" is the checkpoint's own weights with float32 arithmetic. "int8", "float16" and
         "bfloat16" are faster, and may change the output.
@@ -143,33 +163,27 @@ def load(
     kernels = choose_kernels(place)
     precision = choose_precision(precision, kernels, place)
     drafter_precision = choose_precision(drafter_precision, kernels, place, for_drafter=True)
-    folder = locate(verifier)
-    drafter_folder = None if drafter is None or drafter == "copy" else locate(drafter)
+    path = locate(verifier)
+    drafter_path = None if drafter is None or drafter == "copy" else locate(drafter)
 
-    checkpoint, tokenizer = read_checkpoint(folder), read_tokenizer(folder)
+    checkpoint, tokenizer = read_model(path)
     if not isinstance(checkpoint.network, Transformer):
         raise SpecDecError(f"{verifier} is a Spec-Drafter. Pass it as the drafter, beside its verifier.")
+    if isinstance(tokenizer, SubwordTokenizer) and tokenizer.segmented:
+        log.warning(
+            "%s has no BPE codes with it, so it takes text that is already tokenised and segmented (Gut@@ ach), "
+            "and writes tokenised text.",
+            verifier,
+        )
     guesser: Drafter | None = CopyDrafter() if drafter == "copy" else None
-    if drafter_folder is not None:
-        small = read_checkpoint(drafter_folder)
-        if mismatch := _vocabulary_mismatch(checkpoint, tokenizer, small):
+    if drafter_path is not None:
+        small = read_model(drafter_path, needs_dictionary=False)
+        if mismatch := vocabulary_mismatch(small, (checkpoint, tokenizer)):
             raise SpecDecError(
                 f"The drafter {drafter} has another vocabulary than the verifier {verifier}: {mismatch}. "
                 'Use a drafter that was made for this vocabulary, or "copy".'
             )
-        guesser = drafter_for(tune(small.network, place, drafter_precision, kernels))
+        guesser = drafter_for(tune(small[0].network, place, drafter_precision, kernels))
     engine = Engine(tune(checkpoint.network, place, precision, kernels), checkpoint.generation, guesser)
     engine.calibrate()
     return Decoder(engine, tokenizer, kernels)
-
-
-def _vocabulary_mismatch(verifier: Checkpoint, tokenizer: Tokenizer | None, drafter: Checkpoint) -> str | None:
-    other = read_tokenizer(drafter.folder)
-    if tokenizer is None or other is None:  # then the sizes are all that there is to compare
-        sizes = [model.network.architecture.vocab_size for model in (drafter, verifier)]
-        return None if sizes[0] == sizes[1] else f"{sizes[0]:,} tokens against {sizes[1]:,}"
-    ours, theirs = tokenizer.vocabulary(), other.vocabulary()
-    # One may have tokens added after the other's last; all the ids that both use must mean the same.
-    smaller, larger = sorted((ours, theirs), key=len)
-    differing = sum(larger.get(token) != index for token, index in smaller.items())
-    return f"{differing:,} of {len(smaller):,} tokens have other ids" if differing else None

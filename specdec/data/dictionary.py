@@ -11,7 +11,7 @@ BOS, PAD, EOS, UNKNOWN = range(len(SPECIALS))
 FILLER = "madeupword"  # fairseq pads a dictionary to a multiple of eight with these
 
 # The token may come out empty: the authors' dictionary has a byte-order mark for one, which reading drops.
-_ENTRY = re.compile(r"[ \t]*+([^ \t]++)[ \t]++\d++(?: #fairseq:overwrite)?[ \t]*| \d++")
+_ENTRY = re.compile(r"[ \t]*+([^ \t]++)[ \t]++\d++(?: #fairseq:overwrite)?[ \t]*| \d++[ \t]*")
 
 
 def read_dictionary(file: Path) -> list[str]:

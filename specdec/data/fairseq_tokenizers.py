@@ -149,9 +149,9 @@ class Gpt2Tokenizer(_DictionaryTokenizer):
         return (token.isdecimal() and len(token) < 10 and self._bpe.id_to_token(int(token))) or token
 
 
-def numbers_gpt2_tokens(dictionary: Path) -> bool:
-    """Whether `dictionary` is one for `Gpt2Tokenizer`."""
-    return all(token.isdecimal() or token.startswith((FILLER, "<")) for token in read_dictionary(dictionary))
+def numbers_gpt2_tokens(tokens: list[str]) -> bool:
+    """Whether these are the tokens of a dictionary for `Gpt2Tokenizer`."""
+    return all(token.isdecimal() or token.startswith((FILLER, "<")) for token in tokens)
 
 
 def read_manifest(folder: Path) -> SubwordTokenizer | Gpt2Tokenizer:

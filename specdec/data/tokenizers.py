@@ -1,8 +1,6 @@
-"""Text to token ids and back: SentencePiece for our own models, `transformers` for Hugging Face's."""
+"""Text to token ids and back: what every tokenizer does, and SentencePiece for our own models."""
 
 import io
-import re
-import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Protocol
@@ -11,12 +9,10 @@ import sentencepiece
 
 from specdec.data.dictionary import BOS, EOS, PAD, UNKNOWN
 from specdec.data.fairseq_tokenizers import MANIFEST, read_manifest
+from specdec.data.huggingface_tokenizers import UNFINISHED, VOCABULARY_FILES, read_huggingface_tokenizer
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
-_UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
-_HUGGINGFACE_FILES = ("tokenizer.json", "spiece.model", "vocab.json")
-_HUGGINGFACE_EXTRAS = ("merges.txt", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 
 
 class Tokenizer(Protocol):
@@ -25,7 +21,7 @@ class Tokenizer(Protocol):
         """All that a model folder needs to hold this tokenizer."""
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """The ids of each text, with the special tokens that the model expects. The last is EOS."""
+        """The ids of each text, with the special tokens that the model expects, such as a closing EOS."""
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         """The same for the target side, which may have its own language and special tokens."""
@@ -58,7 +54,7 @@ class SentencePiece:
         return self._model.decode(list(ids))
 
     def settled(self, ids: Sequence[int]) -> str:
-        return self.decode(ids).rstrip(_UNFINISHED)
+        return self.decode(ids).rstrip(UNFINISHED)
 
     def vocabulary(self) -> dict[str, int]:
         return {self._model.id_to_piece(index): index for index in range(len(self._model))}
@@ -90,46 +86,12 @@ def learn_sentencepiece(texts: Iterable[str], size: int, file: Path) -> None:
     file.write_bytes(model.getvalue())
 
 
-class HuggingFaceTokenizer:
-    def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
-
-        try:
-            self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise SpecDecError(f"The tokenizer in {folder} is damaged ({error}). Copy it again.") from error
-        self.files = [folder / name for name in _HUGGINGFACE_FILES + _HUGGINGFACE_EXTRAS if (folder / name).exists()]
-        self._lock = threading.Lock()  # encoding resets options of the Rust tokenizer, which threads share
-
-    def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        with self._lock:
-            return self._tokenizer(list(texts), verbose=False)["input_ids"] if texts else []
-
-    def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
-        with self._lock:
-            return self._tokenizer(text_target=list(texts), verbose=False)["input_ids"] if texts else []
-
-    def decode(self, ids: Sequence[int]) -> str:
-        with self._lock:
-            return self._tokenizer.decode(list(ids), skip_special_tokens=True)
-
-    def settled(self, ids: Sequence[int]) -> str:
-        text = self.decode(ids).rstrip(_UNFINISHED)
-        if self._tokenizer.clean_up_tokenization_spaces:
-            # It removes the spaces in " n't", " ' " and the like, so what follows a late space is still open.
-            text = re.sub(r"( \S{0,2})+$", "", text)
-        return text
-
-    def vocabulary(self) -> dict[str, int]:
-        return self._tokenizer.get_vocab()
-
-
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer in a model's folder. A model with none still decodes token ids."""
     if (folder / MANIFEST).exists():
         return read_manifest(folder)
     if (folder / SENTENCEPIECE_FILE).exists():
         return SentencePiece(folder / SENTENCEPIECE_FILE)
-    if any((folder / name).exists() for name in _HUGGINGFACE_FILES):
-        return HuggingFaceTokenizer(folder)
+    if any((folder / name).exists() for name in VOCABULARY_FILES):
+        return read_huggingface_tokenizer(folder)
     return None

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from specdec.errors import SpecDecError, unknown
+
+if TYPE_CHECKING:  # the command line reads these names before it imports PyTorch
+    from specdec.models.checkpoint import GenerationConfig
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Settings:
     batch_size: int | None = None
     prefix: str = ""
     truncate: bool = False
+    source_language: str | None = None
+    target_language: str | None = None
 
     max_new_tokens: int | None = None
     min_new_tokens: int = 0
@@ -50,6 +55,18 @@ class Settings:
         settings._check_combination(set(given))
         return settings
 
+    def shape(self, generation: "GenerationConfig") -> "GenerationConfig":
+        """A checkpoint's special tokens and bans, as they are under these settings."""
+        changes = dict(generation.beam_overrides) if self.num_beams > 1 else {}
+        if self.target_language is not None:
+            if not generation.languages:
+                raise SpecDecError("This model has no language codes. Leave target_language out.")
+            if self.target_language not in generation.languages:
+                raise unknown("target_language", self.target_language, generation.languages)
+            if generation.language_field is not None:
+                changes[generation.language_field] = generation.languages[self.target_language]
+        return replace(generation, **changes)
+
     def _check_combination(self, given: set[str]) -> None:
         if self.beta > 1 and (self.do_sample or self.num_beams > 1):
             raise SpecDecError("beta > 1 relaxes greedy decoding. Drop it, or drop do_sample and num_beams.")
@@ -76,6 +93,7 @@ def _whole(least: int) -> _Check:
 
 
 _FLAG: _Check = (lambda v: isinstance(v, bool), "true or false")
+_LANGUAGE: _Check = (lambda v: isinstance(v, str), "a language code")
 _POSITIVE: _Check = (lambda v: _real(v) and 0 < v < math.inf, "a number above 0")
 _SHARE: _Check = (lambda v: _real(v) and 0 < v <= 1, "a number above 0 and at most 1")
 _CHECKS: dict[str, _Check] = {
@@ -85,6 +103,8 @@ _CHECKS: dict[str, _Check] = {
     "batch_size": _whole(1),
     "prefix": (lambda v: isinstance(v, str), "text"),
     "truncate": _FLAG,
+    "source_language": _LANGUAGE,
+    "target_language": _LANGUAGE,
     "max_new_tokens": _whole(1),
     "min_new_tokens": _whole(0),
     "no_repeat_ngram_size": _whole(0),

@@ -6,7 +6,7 @@ from typing import Any
 from specdec.errors import SpecDecError, unknown
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
-POSITIONS = ("sinusoidal", "learned", "relative")
+POSITIONS = ("sinusoidal", "sinusoidal_marian", "learned", "relative")
 
 
 @dataclass(frozen=True)

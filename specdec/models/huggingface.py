@@ -1,16 +1,32 @@
-"""Reading a checkpoint in the Hugging Face layout."""
+"""Reading and writing a checkpoint in the Hugging Face layout."""
 
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save
 from torch import Tensor
 
 from specdec.errors import SpecDecError
-from specdec.models.checkpoint import Checkpoint, GenerationConfig, assemble, read_weights
-from specdec.models.families import bart, t5
-from specdec.storage import read_json
+from specdec.models.architecture import Architecture
+from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
+from specdec.models.families import bart, m2m100, marian, mbart, mt5, pegasus, t5
+from specdec.models.families.weights import Renamer
+from specdec.storage import read_json, replacing
 
-FAMILIES = {"t5": t5.convert, "bart": bart.convert}
+FAMILIES: dict[str, Callable[[dict[str, Any], dict[str, Tensor]], tuple[Architecture, Renamer]]] = {
+    "t5": t5.convert,
+    "mt5": mt5.convert,
+    "bart": bart.convert,
+    "mbart": mbart.convert,
+    "m2m_100": m2m100.convert,
+    "marian": marian.convert,
+    "pegasus": pegasus.convert,
+}
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
     "model.safetensors.index.json",
@@ -54,25 +70,65 @@ def shards(file: Path) -> list[str]:
     """The names of the files that hold the weights: those that an index lists, or this one."""
     if file.suffix != ".json":
         return [file.name]
-    return sorted({Path(str(shard)).name for shard in read_json(file).get("weight_map", {}).values()})
+    places = read_json(file).get("weight_map")
+    if not (places and isinstance(places, dict)):
+        raise SpecDecError(f"{file} lists no weights. Copy or download the model again.")
+    return sorted({Path(str(shard)).name for shard in places.values()})
 
 
 def read_huggingface(folder: Path) -> Checkpoint:
     config = read_json(folder / "config.json")
     check_family(config, folder)
+    architecture, take = _convert(folder, config, _read_shards(folder))
+    try:
+        generation = _generation(folder, config)
+    except (TypeError, IndexError) as error:
+        raise SpecDecError(f"The generation config in {folder} is damaged ({error}). Restore it.") from error
+    return Checkpoint(assemble(architecture, take.ours, folder), generation, folder)
+
+
+def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_files: Iterable[Path]) -> None:
+    """Write `network`, which was fine-tuned from the checkpoint in `base`, so that `transformers` opens it."""
+    config = read_json(base / "config.json")
+    check_family(config, base)
+    original = _read_shards(base)
+    architecture, take = _convert(base, config, original)
+    ours = network.architecture
+    if ours != replace(architecture, dropout=ours.dropout, embedding_dropout=ours.embedding_dropout):
+        raise SpecDecError(f"This model does not have the shape of {base}. Name the checkpoint that it started from.")
+    tuned = take.give_back(network.state_dict())
+    # Each is copied, since safetensors refuses tensors that share memory.
+    weights = {name: tuned[_bare(name)].to("cpu", torch.float32, copy=True).contiguous() for name in original}
+    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    with replacing(folder) as temporary:
+        temporary.mkdir()
+        (temporary / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        (temporary / WEIGHT_FILES[0]).write_bytes(save(weights, {"format": "pt"}))
+        for file in (*tokenizer_files, *base.glob("generation_config.json")):
+            shutil.copyfile(file, temporary / file.name)
+
+
+def _read_shards(folder: Path) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
     for shard in shards(weight_file(folder)):
         weights |= read_weights(folder / shard)
+    return weights
+
+
+def _convert(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, Renamer]:
     try:
-        generation = _generation(folder, config)
-        architecture, weights = FAMILIES[config["model_type"]](config, weights)
+        return FAMILIES[config["model_type"]](config, {_bare(name): weight for name, weight in weights.items()})
     except KeyError as error:
         raise SpecDecError(
             f"The checkpoint in {folder} lacks {error}. Use a whole encoder-decoder model, with its own config."
         ) from error
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise SpecDecError(f"Cannot use the checkpoint in {folder}: {error}.") from error
-    return Checkpoint(assemble(architecture, weights, folder), generation, folder)
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        raise SpecDecError(f"Cannot use the checkpoint in {folder}: {error}. Choose another.") from error
+
+
+def _bare(name: str) -> str:
+    """A model that was saved with its output layer has its other weights under `model`."""
+    return name.removeprefix("model.")
 
 
 def _generation(folder: Path, config: dict[str, Any]) -> GenerationConfig:
@@ -93,7 +149,7 @@ def _generation(folder: Path, config: dict[str, Any]) -> GenerationConfig:
     tokens = {key: value for key, value in config.items() if value is not None} | options
     starts = [tokens[key] for key in ("decoder_start_token_id", "bos_token_id", "pad_token_id") if key in tokens]
     if not starts:
-        raise KeyError("decoder_start_token_id")
+        raise SpecDecError(f"The config in {folder} has no decoder_start_token_id. Add it.")
     eos = _as_list(tokens.get("eos_token_id", []))
     banned = [words for words in options.get("bad_words_ids", []) if len(words) > 1 or words[0] not in eos]
     return GenerationConfig(

@@ -18,7 +18,8 @@ class AbsolutePositions(nn.Module):
         if architecture.positions == "learned":
             self.weight = nn.Parameter(torch.empty(rows, width))
         else:
-            self.register_buffer("weight", _sinusoids(rows, width), persistent=False)
+            table = _sinusoids if architecture.positions == "sinusoidal" else _marian_sinusoids
+            self.register_buffer("weight", table(rows, width), persistent=False)
 
     def forward(self, positions: Tensor) -> Tensor:
         # Only padding and surplus masks stand past the end of the table, and nothing reads their output.
@@ -32,6 +33,13 @@ def _sinusoids(rows: int, width: int) -> Tensor:
     frequencies = torch.exp(torch.arange(half, device="cpu") * -(math.log(10_000) / max(half - 1, 1)))
     angles = torch.arange(rows, device="cpu")[:, None] * frequencies
     return nn.functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
+
+
+def _marian_sinusoids(rows: int, width: int) -> Tensor:
+    """The frequencies of the original Transformer, which stop just short of 1 / 10,000."""
+    frequencies = 10_000 ** -(torch.arange(0, width, 2, dtype=torch.float64, device="cpu") / width)
+    angles = torch.arange(rows, device="cpu")[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()[:, : width // 2]], dim=1).float()
 
 
 class RelativeBias(nn.Module):

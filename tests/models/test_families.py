@@ -4,10 +4,16 @@ import json
 
 import pytest
 import torch
+import transformers
 
 import specdec
+from specdec import SpecDecError
+from specdec.models.huggingface import write_huggingface
+from specdec.models.loading import read_checkpoint
 from tests import tiny
+from tests.models import relatives
 
+FAMILIES = [*tiny.FAMILIES, *relatives.FAMILIES]
 SETTINGS = [
     {},
     {"no_repeat_ngram_size": 2, "min_new_tokens": 9},
@@ -23,7 +29,7 @@ BEAMS = [
 
 
 def saved(tmp_path, family, **generation):
-    model = tiny.huggingface_model(family, **generation)
+    model = (tiny if family in tiny.FAMILIES else relatives).huggingface_model(family, **generation)
     model.save_pretrained(tmp_path)
     return model
 
@@ -34,12 +40,12 @@ def assert_same_ids(decoder, model, sources, **settings):
     return ours
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_logits_of_a_padded_batch_match(tmp_path, family, kernels):
     model = saved(tmp_path, family)
     network = specdec.load(tmp_path, device="cpu").engine.verifier
-    sources, target = tiny.sources(3, longest=40), torch.randint(tiny.VOCAB, (3, 35), generator=torch.manual_seed(0))
+    sources, target = tiny.sources(3, longest=40), torch.randint(2, tiny.VOCAB, (3, 35), generator=torch.manual_seed(0))
     memory = network.encode(network.pad(sources), [len(source) for source in sources])
     ours = network.logits(network.decode(target, memory))
     for row, source in enumerate(sources):
@@ -64,6 +70,15 @@ def test_speculative_output_is_the_greedy_output(tmp_path, family, settings):
 def test_beam_search_matches(tmp_path, family, settings):
     model = saved(tmp_path, family, eos_token_id=[tiny.EOS, 11, 20])
     assert_same_ids(specdec.load(tmp_path), model, tiny.sources(7), max_new_tokens=14, **settings)
+
+
+@pytest.mark.parametrize("family", relatives.FAMILIES)
+@pytest.mark.parametrize("settings", [{"block_size": 3}, {"num_beams": 3}])
+def test_relatives_decode_as_in_transformers(tmp_path, family, settings):
+    model, sources = saved(tmp_path, family, max_length=14), tiny.sources(4)
+    outputs = specdec.load(tmp_path, drafter=tmp_path).generate(sources, **settings)
+    beams = settings.get("num_beams", 1)
+    assert [out.token_ids for out in outputs] == [tiny.huggingface_ids(model, ids, num_beams=beams) for ids in sources]
 
 
 def test_beam_search_matches_on_all_kernels(tmp_path, kernels):
@@ -103,13 +118,32 @@ def test_an_old_checkpoint_keeps_its_options_in_config_json(tmp_path):
     assert (len(out.token_ids), out.token_ids[0]) == (6, 9)
 
 
-@pytest.mark.parametrize("layout", ["sharded", "float16", "pickle"])
+@pytest.mark.parametrize("layout", ["sharded", "float16", "bfloat16", "pickle"])
 def test_other_weight_layouts_load(tmp_path, layout):
     model = tiny.huggingface_model("bart-scaled")
-    (model.half() if layout == "float16" else model).save_pretrained(
+    model.to(getattr(torch, layout, torch.float32)).save_pretrained(
         tmp_path, max_shard_size="20KB" if layout == "sharded" else "1GB"
     )
     if layout == "pickle":
         (tmp_path / "model.safetensors").unlink()
         torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     assert_same_ids(specdec.load(tmp_path), model.float(), tiny.sources(2), max_new_tokens=8)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@torch.no_grad()
+def test_a_fine_tuned_model_opens_in_transformers(tmp_path, family):
+    saved(tmp_path / "base", family, max_length=9)
+    network = tiny.scramble(read_checkpoint(tmp_path / "base").network, seed=1)
+    write_huggingface(tmp_path / "tuned", network, tmp_path / "base", [])
+    model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "tuned", output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"] and model.generation_config.max_length == 9
+    source, target = torch.tensor([[5, 9, 2]]), torch.tensor([[2, 7, 8]])
+    ours = network.logits(network.decode(target, network.encode(source, [3])))
+    torch.testing.assert_close(model(source, decoder_input_ids=target).logits, ours, atol=1e-3, rtol=0)
+
+
+def test_a_model_of_another_shape_is_not_written_as_the_base(tmp_path):
+    saved(tmp_path, "bart")
+    with pytest.raises(SpecDecError, match="does not have the shape"):
+        write_huggingface(tmp_path / "tuned", tiny.network(), tmp_path, [])

@@ -1,5 +1,6 @@
-"""BART."""
+"""BART, and the layout of weights that its relatives and fairseq share with it."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -8,14 +9,15 @@ from specdec.models.architecture import Architecture
 from specdec.models.families.weights import Renamer, activation
 
 
-def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, dict[str, Tensor]]:
-    take = Renamer({name.removeprefix("model."): weight for name, weight in weights.items()})
+def convert(config: dict[str, Any], weights: dict[str, Tensor], **changes: Any) -> tuple[Architecture, Renamer]:
+    """`changes` are the fields of the architecture in which a relative differs."""
+    take = Renamer(weights)
     tied = take.embeddings(
         "lm_head.weight", "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
     )
-    output_bias = weights.get("final_logits_bias")
-    if output_bias is not None and output_bias.any():
-        take.ours["output.bias"] = output_bias.flatten()
+    if "final_logits_bias" in weights and weights["final_logits_bias"].any():
+        take.tensor("output.bias", "final_logits_bias")
+        take.ours["output.bias"] = take.ours["output.bias"].flatten()
     architecture = Architecture(
         vocab_size=config["vocab_size"],
         width=config["d_model"],
@@ -33,11 +35,21 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
         tied_output=tied,
         output_bias="output.bias" in take.ours,
     )
+    architecture = replace(architecture, **changes)
+    take_stacks(take, architecture)
+    return architecture, take
 
+
+def take_stacks(take: Renamer, architecture: Architecture) -> None:
+    """All but the embedding and the output layer."""
     memory = []
     for side, depth in (("encoder", architecture.encoder_layers), ("decoder", architecture.decoder_layers)):
-        take.module(f"{side}_input.positions", f"{side}.embed_positions")
-        take.module(f"{side}_input.norm", f"{side}.layernorm_embedding")
+        if architecture.positions == "learned":
+            take.module(f"{side}_input.positions", f"{side}.embed_positions")
+        if architecture.embedding_norm:
+            take.module(f"{side}_input.norm", f"{side}.layernorm_embedding")
+        if architecture.pre_norm:
+            take.module(f"{side}.norm", f"{side}.layer_norm")
         for layer in (f"{side}.layers.{index}" for index in range(depth)):
             take.module(f"{layer}.attention.norm", f"{layer}.self_attn_layer_norm")
             take.module(f"{layer}.attention.input", *(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
@@ -51,4 +63,3 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
             take.module(f"{layer}.feed_forward.input", f"{layer}.fc1")
             take.module(f"{layer}.feed_forward.output", f"{layer}.fc2")
     take.module("memory", *memory)
-    return architecture, take.ours

@@ -10,7 +10,7 @@ from specdec.models.families.weights import Renamer, activation
 _MAX_POSITIONS = 4096  # T5 has no position table; this bounds the memory that one source can take
 
 
-def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, dict[str, Tensor]]:
+def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, Renamer]:
     take = Renamer(weights)
     tied = take.embeddings(
         "lm_head.weight", "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
@@ -62,4 +62,4 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
             take.module(f"{ours}.feed_forward.input", *(f"{last}.DenseReluDense.{part}" for part in inputs))
             take.module(f"{ours}.feed_forward.output", f"{last}.DenseReluDense.wo")
     take.module("memory", *memory)
-    return architecture, take.ours
+    return architecture, take

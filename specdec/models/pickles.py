@@ -1,0 +1,98 @@
+"""Opening a PyTorch file that holds more than tensors, without running or importing anything that it names."""
+
+import io
+import mmap
+import pickletools
+import threading
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from specdec.errors import SpecDecError
+
+# What training leaves beside the weights: options, meters and their numbers. Each is replaced by a `_Husk`.
+_RECORDS = ("argparse.", "omegaconf.", "fairseq.", "numpy.", "typing.", "collections.defaultdict")
+_TYPES = {"dict": "dict", "list": "list", "tuple": "tuple", "float": "float", "bool": "bool", "object": "object"}
+_TYPES |= {"long": "int", "unicode": "str"}  # as protocol 2 spells them -> as PyTorch looks them up
+_PYTORCHS_OWN = ("torch.", "collections.OrderedDict", "collections.Counter", "_codecs.encode", "__builtin__.set")
+_LEGACY_PICKLES = 4  # before PyTorch 1.6: a magic number, a version, the system's sizes, and the content
+_LOCK = threading.Lock()  # PyTorch keeps one list of allowed names for the whole process
+
+
+class _Husk:
+    """Keeps the attributes of whatever it stands for, and does nothing."""
+
+    def __init__(self, *arguments: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+def read_pickle(file: Path) -> Any:
+    """The content of `file`, by way of PyTorch's weights-only loader. `fields` opens the records in it."""
+    try:
+        husks: list[Any] = [(_Husk, name) for name in _records_named(file)]
+        with _LOCK, torch.serialization.safe_globals(husks), warnings.catch_warnings(action="ignore"):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except SpecDecError:
+        raise
+    except PermissionError as error:
+        raise SpecDecError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
+    except Exception as error:  # a broken pickle can raise anything
+        raise SpecDecError(
+            f"{file} is cut off, damaged or not a PyTorch checkpoint. Copy or download it again."
+        ) from error
+
+
+def fields(record: object) -> dict[str, Any]:
+    """The entries of a dictionary, an argparse namespace or an omegaconf container. Anything else has none."""
+    content = _bare(record)
+    if not isinstance(content, dict):
+        content = getattr(content, "__dict__", {})
+    return {name: _bare(value) for name, value in content.items() if isinstance(name, str)}
+
+
+def _bare(node: object) -> Any:
+    """omegaconf keeps a container's children in `_content`, and a leaf's value in `_val`."""
+    state = vars(node) if isinstance(node, _Husk) else {}
+    return state.get("_content", state.get("_val", node))
+
+
+def _records_named(file: Path) -> set[str]:
+    names = set()
+    for name in _globals(file):
+        module, _, attribute = name.rpartition(".")
+        if module == "__builtin__" and attribute in _TYPES:
+            names.add(f"builtins.{_TYPES[attribute]}")
+        elif name.startswith(_RECORDS):
+            names.add(name)
+        elif not name.startswith(_PYTORCHS_OWN):
+            raise SpecDecError(
+                f"{file} calls for {name!r:.80}, and specdec runs no code from a checkpoint. It is damaged, or holds "
+                "more than weights and options. Use a copy that holds those alone."
+            )
+    return names
+
+
+def _globals(file: Path) -> set[str]:
+    with file.open("rb") as stream:
+        if stream.read(2) != b"PK":
+            with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as view:  # a garbled length allocates nothing
+                return {name for _ in range(_LEGACY_PICKLES) for name in _next_globals(view)}
+        with zipfile.ZipFile(stream) as archive:
+            for member in archive.infolist():  # reading checks the sums, which PyTorch does not
+                with archive.open(member) as content:
+                    while content.read(1 << 22):
+                        pass
+            [main] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            return _next_globals(io.BytesIO(archive.read(main)))
+
+
+def _next_globals(stream: Any) -> set[str]:
+    operations = pickletools.genops(stream)
+    return {str(argument).replace(" ", ".") for operation, argument, _ in operations if operation.name == "GLOBAL"}

@@ -80,6 +80,11 @@ class Decoder:
         ]
         if texts and self.tokenizer is None:
             raise SpecDecError("This model's folder has no tokenizer. Add its files, or pass lists of token ids.")
+        marks_source = settings.source_language or (
+            settings.target_language and not self.engine.generation.language_field
+        )
+        if marks_source and len(texts) < len(sources):
+            raise SpecDecError("Token ids are used as they are. Put the language's code in them, or pass text.")
         tokenised = iter(self._tokenise(texts, settings))
         encoded = [next(tokenised) if isinstance(source, str) else source for source in sources]
         encoded_ids = [self._ids(source, name) for source, name in zip(encoded, names, strict=True)]

@@ -15,7 +15,6 @@ from specdec.models.checkpoint import GenerationConfig
 
 class Constraints:
     def __init__(self, settings: Settings, generation: GenerationConfig) -> None:
-        generation = settings.shape(generation)
         self.settings, self.generation = settings, generation
         self.active = bool(
             settings.min_new_tokens

@@ -54,6 +54,7 @@ class Engine:
 
     def settings(self, given: Mapping[str, Any]) -> Settings:
         settings = Settings.resolve(given, self.generation.defaults)
+        settings.shape(self.generation)  # refuses an unknown language before any work
         if self.drafter is None and (settings.beta > 1 or settings.lenience < 1):
             raise SpecDecError("beta and lenience judge drafted tokens, and there is no drafter. Load one.")
         if self.drafter is None and settings.block_size not in ("auto", 0):
@@ -124,12 +125,13 @@ class Engine:
             block = self.drafter.largest_block if _adapts(settings) else self.drafter.block_size
         else:
             block = settings.block_size
+        generation = settings.shape(self.generation)
         return Job(
             rule=_rule(settings, self.on_device),
             on_device=self.on_device,
-            constraints=Constraints(settings, self.generation),
-            start=self.generation.start,
-            eos=frozenset(self.generation.eos),
+            constraints=Constraints(settings, generation),
+            start=generation.start,
+            eos=frozenset(generation.eos),
             vocab_size=self.verifier.architecture.vocab_size,
             batch_size=min(batch_size, len(rows)),
             longest_source=longest_source,

@@ -1,7 +1,7 @@
 """Running a task on several ranks: started here for `trainer.devices=N`, or already started by torchrun or SLURM.
 
-Lightning's own launcher runs the command line again in each child, which under `--multirun` is the whole sweep, and
-it starts only when training does. Ours hands each child the one job's config, before any data is made.
+Lightning's own launcher runs the command line again in each child, and only once training starts. Ours hands each
+child the one job's config, before any data is made, so distillation and evaluation have ranks too.
 """
 
 import logging
@@ -10,6 +10,8 @@ import os
 import sys
 import tempfile
 import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -25,6 +27,7 @@ from torch import distributed
 from specdec.config import Config
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError
+from specdec.storage import write_text
 
 T = TypeVar("T")
 
@@ -83,6 +86,26 @@ class Ranks:
         if isinstance(outcome, SpecDecError):
             raise outcome
         return outcome
+
+    def first_then_all(self, work: Callable[[], T]) -> T:
+        """Do `work` on every rank, but let the first finish it alone: it fills the caches that the others read."""
+        done: list[T] = []
+        self.once(lambda: done.append(work()))
+        return done[0] if done else work()
+
+    def require_shared(self, folder: Path, setting: str) -> None:
+        """Refuse a `folder` that is not the same one on every node."""
+        if self.size == self.per_node:
+            return
+        marker = folder / self.once(lambda: f".shared-{uuid.uuid4().hex}")
+        self.once(lambda: write_text(marker, ""))
+        deadline = time.monotonic() + _GRACE_SECONDS  # a network file system can be slow to show a new file
+        while not marker.exists() and time.monotonic() < deadline:
+            time.sleep(0.5)
+        seen = self.gather(marker.exists())
+        self.once(marker.unlink)
+        if not all(seen):
+            raise SpecDecError(f"The nodes do not share {folder}. Put {setting} on a file system that they all mount.")
 
 
 def launch(config: Config, work: Callable[..., T], **own: Any) -> T:

@@ -1,76 +1,142 @@
-"""`task=distill`: have the verifier translate the training sources, as targets for its drafter."""
+"""`task=distill`: have a teacher, by default the verifier, write the targets for the training sources."""
 
 import logging
-from collections.abc import Iterator
-from itertools import chain
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
 
 from specdec.config import Config
 from specdec.console import progress
-from specdec.data.prepared import FORMAT_VERSION, Pair, Prepared, chunks, write_prepared
+from specdec.data.lines import one_line
+from specdec.data.prepared import Pair, Prepared, chunks, write_prepared
 from specdec.data.recombination import recombine
-from specdec.data.tokenizers import SentencePiece
+from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.loading import model_files
-from specdec.storage import cached, replacing
+from specdec.ranks import Ranks, launch
+from specdec.storage import cache_root, cached, digest, ensure_writable, read_json, replacing, write_json
 from specdec.tasks import inputs
 from specdec.tasks.prepare import training_pairs, vocabulary
 
 log = logging.getLogger(__name__)
 
-_CHUNK = 8192  # sources sorted and decoded together
+FORMAT_VERSION = 1  # of a shard
+_LENGTHS = ("max_new_tokens", "min_new_tokens", "length_penalty", "early_stopping")
+_REPEATS = ("no_repeat_ngram_size", "repetition_penalty")
+
+Ids = list[list[int]]
 
 
 def run(config: Config) -> None:
     """Distil, and leave a copy of the result as text for people to read."""
-    inputs.verifier_path(config)
-    tokenizer = vocabulary(config)
-    pairs = distilled_pairs(config, tokenizer)
-    for side, suffix in ((pairs.source, config.data.source), (pairs.target, config.data.target)):
-        file = Path(config.output_dir).expanduser() / f"distilled.{suffix}"
-        with replacing(file) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as text:
-            text.writelines(tokenizer.decode(side[index]) + "\n" for index in range(len(side)))
-        print(file)
+    _teacher(config)
+    ensure_writable(Path(config.output_dir).expanduser())
+    launch(config, _distil)
 
 
-def distilled_pairs(config: Config, tokenizer: SentencePiece) -> Prepared:
-    """The distilled corpus, from the cache or made now."""
+def _distil(config: Config, ranks: Ranks) -> None:
+    ranks.require_shared(cache_root(), "SPECDEC_CACHE")
+    tokenizer = ranks.first_then_all(lambda: vocabulary(config))
+    pairs = distilled_pairs(config, ranks, tokenizer)
+    if ranks.first:
+        for side, suffix in ((pairs.source, config.data.source), (pairs.target, config.data.target)):
+            file = Path(config.output_dir).expanduser() / f"distilled.{suffix}"
+            with replacing(file) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as text:
+                text.writelines(one_line(tokenizer.decode(side[index])) + "\n" for index in range(len(side)))
+            print(file)
+
+
+def output_settings(config: Config) -> dict[str, Any]:
+    """The keys under `decoding` that distillation and validation follow: those that a model stores as defaults."""
+    if config.decoding.get("prefix"):
+        raise SpecDecError(f"task={config.task} takes no decoding.prefix. Put the prefix in the corpus's sources.")
+    return {key: config.decoding[key] for key in _LENGTHS + _REPEATS if config.decoding.get(key) is not None}
+
+
+def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepared:
+    """The distilled corpus, from the cache or made now. The ranks share the shards that no earlier run finished."""
     options = config.distill
-    given = {"num_beams": options.num_beams, "batch_size": options.batch_size, "truncate": True}
-    Settings.resolve(given)
-    if options.recombined < 0:
-        raise SpecDecError(f"distill.recombined must be at least 0, not {options.recombined}.")
-    real = training_pairs(config, tokenizer).source
-    extra = round(options.recombined * len(real))
+    given = {"num_beams": options.num_beams, **output_settings(config)}
+    Settings.resolve(given | {"batch_size": options.batch_size})
+    if options.recombined < 0 or options.shard_size < 1:
+        raise SpecDecError("distill.recombined must be at least 0, and distill.shard_size at least 1.")
+    prepared = ranks.first_then_all(lambda: training_pairs(config, tokenizer))
+    real, extra = prepared.source, round(options.recombined * len(prepared))
+    made_of = [FORMAT_VERSION, prepared.folder.name, config.precision, given, extra, options.keep_unfinished]
+    key = ranks.once(lambda: digest([*made_of, model_files(_teacher(config)), bool(options.teacher)]))
+    folder = cache_root() / "distilled" / digest(key)
+    shards = folder.with_suffix(f".shards-of-{options.shard_size}")
+    files = [shards / f"{n}.json" for n in range(-(-(len(real) + extra) // options.shard_size))]
 
-    def translations() -> Iterator[Pair]:
-        decoder = inputs.load_decoder(config, with_drafter=False)
-        settings = decoder.engine.settings(given)
-        sources = chain((real[index] for index in range(len(real))), recombine(real, extra, seed=0))
-        with progress("Distilling", len(real) + extra) as advance:
-            for chunk in chunks(sources, _CHUNK):
-                rows = decoder.engine.generate(decoder.encode(chunk, settings), settings, margin=10)
-                # An output that never ended is a loop. Passed on as an empty side, it is dropped and counted.
-                yield from ((row.source, row.tokens if row.finish_reason == "eos" else []) for row in rows)
-                advance(len(rows))
+    def sources() -> Iterator[list[int]]:
+        yield from (real[index] for index in range(len(real)))
+        if extra:
+            yield from recombine(real, extra, seed=0)
 
-    verifier = model_files(inputs.verifier_path(config))
-    ingredients = [
-        FORMAT_VERSION,
-        verifier,
-        config.precision,
-        real.files,
-        config.data.max_length,
-        options.num_beams,
-        extra,
-    ]
-    pairs = Prepared(
-        cached("distilled", ingredients, lambda to: write_prepared(to, translations(), config.data.max_length))
-    )
-    log.info(
-        "%s distilled pairs; dropped %s empty, endless or too long",
-        f"{len(pairs):,}",
-        f"{sum(pairs.dropped.values()):,}",
-    )
+    def shard_sources() -> Iterator[tuple[Path, Ids]]:
+        return zip(files, chunks(sources(), options.shard_size), strict=True)
+
+    def finished() -> Iterator[Pair]:
+        for file, chunk in shard_sources():
+            yield from zip(chunk, read_json(file, FORMAT_VERSION)["targets"], strict=True)
+
+    with ExitStack() as held:
+
+        def begin() -> list[Path]:
+            ensure_writable(folder.parent)
+            held.enter_context(FileLock(folder.with_suffix(".busy")))  # another job that needs this corpus waits here
+            return [] if folder.is_dir() else [file for file in files if not file.exists()]
+
+        def join() -> None:
+            cached("distilled", key, lambda to: write_prepared(to, finished(), config.data.max_length))
+            shutil.rmtree(shards, ignore_errors=True)
+
+        missing = ranks.once(begin)
+        if 0 < len(missing) < len(files):
+            log.info("Going on with distillation: %d of %d shards are done", len(files) - len(missing), len(files))
+        if own := set(ranks.share(missing)):
+            translate = _translator(config, tokenizer, given)
+            with progress("Distilling shards", len(own), hidden=not ranks.first) as advance:
+                for file, chunk in shard_sources():
+                    if file in own:
+                        write_json(file, {"targets": translate(chunk)}, FORMAT_VERSION)
+                        advance(1)
+        ranks.barrier()
+        ranks.once(join)
+
+    pairs = Prepared(folder)
+    dropped = sum(pairs.dropped.values())
+    log.info("%s distilled pairs; dropped %s empty, endless or too long", f"{len(pairs):,}", f"{dropped:,}")
     return pairs
+
+
+def _teacher(config: Config) -> str:
+    return config.distill.teacher or inputs.verifier_path(config)
+
+
+def _translator(config: Config, tokenizer: Tokenizer, given: dict[str, Any]) -> Callable[[Ids], Ids]:
+    options = config.distill
+    teacher = replace(config, verifier=replace(config.verifier, path=_teacher(config)))
+    decoder = inputs.load_decoder(teacher, with_drafter=False)
+    settings = decoder.engine.settings(given | {"batch_size": options.batch_size, "truncate": True})
+
+    def translate(sources: Ids) -> Ids:
+        # A teacher of the user's choice may have any vocabulary, so it is spoken to in text.
+        asked = [tokenizer.decode(ids) for ids in sources] if options.teacher else sources
+        rows = decoder.engine.generate(decoder.encode(asked, settings), settings, margin=10)
+        if options.teacher:
+            targets = tokenizer.encode_targets([decoder.result(row).text for row in rows])
+        else:
+            eos = decoder.engine.generation.eos[:1]
+            targets = [row.tokens if row.finish_reason == "eos" else row.tokens + eos for row in rows]
+        # An output that never ended is most often a loop. Passed on as an empty side, it is dropped and counted.
+        usable = [row.finish_reason == "eos" or options.keep_unfinished for row in rows]
+        return [target if keep else [] for target, keep in zip(targets, usable, strict=True)]
+
+    return translate

@@ -30,7 +30,9 @@ class Objective:
 
     def __post_init__(self) -> None:
         if self.regression < 0 or self.temperature <= 0 or not 0 <= self.own_states <= 1:
-            raise SpecDecError("adapt needs a regression of 0 or more, a temperature above 0, and own_states in [0, 1].")
+            raise SpecDecError(
+                "adapt needs a regression of 0 or more, a temperature above 0, and own_states in [0, 1]."
+            )
 
 
 def choose_shortlist(counts: Tensor, size: int | None) -> Tensor:

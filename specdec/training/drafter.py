@@ -1,12 +1,12 @@
 """Training the Spec-Drafter, validated by the tokens a round that it really gets."""
 
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
 from specdec.data.batching import Batch
-from specdec.data.datamodule import Example
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
 from specdec.errors import SpecDecError
@@ -14,7 +14,7 @@ from specdec.models.checkpoint import GenerationConfig
 from specdec.models.spec_drafter import SpecDrafter
 from specdec.models.transformer import Transformer
 from specdec.training.glancing import Blocks, draw_prefix_lengths, glance, mask_blocks
-from specdec.training.module import Optimisation, Seq2SeqModule
+from specdec.training.module import Decoded, Optimisation, Seq2SeqModule, Validation
 
 
 @dataclass(frozen=True)
@@ -31,19 +31,21 @@ class Masking:
 
 class DrafterModule(Seq2SeqModule):
     network: SpecDrafter
+    criterion = "tokens_per_round"
 
     def __init__(
         self,
         network: SpecDrafter,
         optimisation: Optimisation,
+        validation: Validation,
         masking: Masking,
         verifier: Transformer,
         generation: GenerationConfig,
     ) -> None:
-        super().__init__(network, optimisation)
+        super().__init__(network, optimisation, validation)
         self.masking = masking
         # Inside the engine the verifier is no submodule: it is not saved, optimised or put in training mode.
-        self.engine = Engine(verifier, generation, BlockDrafter(network))
+        self._engine = Engine(verifier, generation, BlockDrafter(network))
 
     @property
     def glancing_ratio(self) -> float:
@@ -76,13 +78,16 @@ class DrafterModule(Seq2SeqModule):
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         self.log("train/glancing_ratio", self.glancing_ratio)
 
-    def on_validation_start(self) -> None:
-        self.engine.verifier.to(self.device)
+    def engine(self) -> Engine:
+        self._engine.verifier.to(self.device)
+        return self._engine
 
-    def count(self, examples: list[Example]) -> list[int]:
-        rows = self.decode(self.engine, examples, self.network.block_size)
-        return [sum(len(row.tokens) for row in rows), sum(row.rounds for row in rows)]
-
-    def scores(self, counts: list[int]) -> dict[str, float]:
-        tokens, rounds = counts
-        return {"tokens_per_round": tokens / rounds}
+    def scores(self, decoded: list[Decoded]) -> dict[str, float]:
+        """Tokens a round, and for each position of the block the share of tokens drafted there that were kept."""
+        rounds = [(len(block), kept) for one in decoded for block, kept in one.row.history]
+        scores = {"tokens_per_round": sum(len(one.row.tokens) for one in decoded) / len(rounds)}
+        for position in range(1, max(drafted for drafted, _ in rounds) + 1):
+            scores[f"acceptance_{position}"] = fmean(
+                kept >= position for drafted, kept in rounds if drafted >= position
+            )
+        return scores

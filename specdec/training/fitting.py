@@ -3,45 +3,66 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import Logger
 
 from specdec.console import progress
 from specdec.errors import SpecDecError
 from specdec.models.devices import fast_bfloat16
+from specdec.ranks import Ranks
 from specdec.training.resuming import SafeCheckpointIO, SaveLast
 
 log = logging.getLogger(__name__)
 
 # Lightning's advice that does not apply: the DataModule resumes its own stream, and batches need no workers.
-_ADVICE = r".*(does not have many workers|resuming from a checkpoint that ended|LeafSpec|exists and is not empty)"
+_ADVICE = r".*(does not have many workers|LeafSpec|exists and is not empty|sync_dist=True|have no logger|Timer|srun)"
 
 
-def make_trainer(options: dict[str, Any], logger: Logger, checkpoint: Path, checkpoint_every: int) -> Trainer:
-    """`options` are the Trainer's arguments. `precision: auto` is mixed precision where the device is fast at it."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    options = {key: value for key, value in options.items() if value is not None}
-    for key, value in (("trainer.max_steps", options.get("max_steps")), ("checkpoint_every", checkpoint_every)):
-        if not isinstance(value, int) or value < 1:
+def check_schedule(options: dict[str, Any], checkpoint_every: int) -> None:
+    counts = {f"trainer.{key}": options.get(key) for key in ("val_check_interval", "accumulate_grad_batches")}
+    counts = {key: value for key, value in counts.items() if value is not None}
+    for key, value in (
+        {"trainer.max_steps": options.get("max_steps"), "checkpoint_every": checkpoint_every} | counts
+    ).items():
+        if type(value) is not int or value < 1:
             raise SpecDecError(f"{key} must be a whole number of at least 1, not {value!r}.")
+    if options.get("strategy") not in (None, "auto", "ddp"):
+        raise SpecDecError("Several ranks always train by DDP. Leave trainer.strategy out.")
+
+
+def make_trainer(
+    options: dict[str, Any], ranks: Ranks, logger: Logger | None, last: SaveLast, callbacks: Sequence[Callback] = ()
+) -> Trainer:
+    """`options` are the Trainer's arguments, but `val_check_interval` counts updates and `precision` may be auto."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # a profiler's report is a log message
+    options = {key: value for key, value in options.items() if value is not None}
     if options.get("precision") == "auto":
-        cuda = options.get("accelerator") != "cpu" and torch.cuda.is_available()
+        cuda = bool(ranks.devices)
         options["precision"] = "bf16-mixed" if fast_bfloat16("cuda" if cuda else "cpu") else "16-mixed" if cuda else 32
-    callbacks: list[Callback] = [SaveLast(checkpoint, checkpoint_every)]
-    if options.pop("enable_progress_bar", True):
-        callbacks.append(_Progress())
+    if options.get("accelerator", "auto") == "auto":
+        options["accelerator"] = "cuda" if ranks.devices else "cpu"
+    interval = options.get("val_check_interval", options["max_steps"])
+    options |= {
+        "val_check_interval": interval * options.get("accumulate_grad_batches", 1),
+        "devices": list(ranks.devices) or ranks.per_node,
+        "num_nodes": ranks.size // ranks.per_node,
+        "strategy": "ddp" if ranks.size > 1 else "auto",
+    }
+    shown = options.pop("enable_progress_bar", True) and ranks.first
     fixed = {
-        "logger": logger,
-        "callbacks": callbacks,
-        "plugins": [SafeCheckpointIO()],
-        "default_root_dir": checkpoint.parent,
+        "logger": logger or False,
+        "callbacks": [last, _ValidateLast(), *callbacks, *([_Progress()] if shown else [])],
+        "plugins": [SafeCheckpointIO(), _Started(ranks)],
+        "default_root_dir": last.file.parent,
         "check_val_every_n_epoch": None,
         "use_distributed_sampler": False,
         "enable_checkpointing": False,
@@ -49,13 +70,15 @@ def make_trainer(options: dict[str, Any], logger: Logger, checkpoint: Path, chec
         "enable_progress_bar": False,  # Lightning's bars write to standard output
     }
     try:
-        return Trainer(**fixed, **options)  # type: ignore[arg-type]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", _ADVICE)
+            return Trainer(**fixed, **options)  # type: ignore[arg-type]
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise SpecDecError(f"Bad trainer setting: {error}") from error
 
 
-def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, checkpoint: Path) -> dict[str, float]:
-    """Train, from `checkpoint` if it exists. Returns the validation scores of the final weights."""
+def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, checkpoint: Path) -> None:
+    """Train, from `checkpoint` if it exists."""
     # oneDNN compiles a bfloat16 kernel for each shape, and token-count batches have more shapes than it keeps.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
     resume = checkpoint.exists()
@@ -64,8 +87,6 @@ def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, ch
     with warnings.catch_warnings(), _flushing_denormals():
         warnings.filterwarnings("ignore", _ADVICE)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint if resume else None)
-        scores = trainer.validate(module, datamodule=data, verbose=False)
-    return dict(scores[0]) if scores else {}
 
 
 @contextmanager
@@ -78,24 +99,50 @@ def _flushing_denormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
+class _Started(LightningEnvironment):
+    """Tells Lightning that the ranks are running and joined, whatever started them."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks = ranks
+
+    @property
+    def creates_processes_externally(self) -> bool:
+        return True
+
+    def local_rank(self) -> int:
+        return self._ranks.local_rank
+
+    def node_rank(self) -> int:
+        return self._ranks.rank // self._ranks.per_node
+
+    def teardown(self) -> None:
+        """Lightning's would take WORLD_SIZE out of the environment, which is the launcher's."""
+
+
+class _ValidateLast(Callback):
+    """Lightning validates when asked to stop, and not when it reaches `max_steps` between two validations."""
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        if trainer.global_step >= trainer.max_steps:
+            trainer.should_stop = True
+
+
 class _Progress(Callback):
     def __init__(self) -> None:
         self._bar = ExitStack()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         self._step = trainer.global_step
-        if trainer.is_global_zero:
-            self._advance = self._bar.enter_context(progress("Training", trainer.max_steps, self._step))
+        self._advance = self._bar.enter_context(progress("Training", trainer.max_steps, self._step))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.is_global_zero:
-            self._advance(trainer.global_step - self._step)
-            self._step = trainer.global_step
+        self._advance(trainer.global_step - self._step)
+        self._step = trainer.global_step
 
     def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
-        if trainer.is_global_zero and trainer.state.fn == "fit":
-            metrics = ", ".join(f"{name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
-            log.info("Update %s: %s", f"{trainer.global_step:,}", metrics)
+        metrics = ", ".join(f"{name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
+        log.info("Update %s: %s", f"{trainer.global_step:,}", metrics)
 
     def on_train_end(self, *_: Any) -> None:
         self._bar.close()

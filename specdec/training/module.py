@@ -1,7 +1,8 @@
 """What the verifier's and the drafter's LightningModules share: the optimiser, and a true per-token loss."""
 
+import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningModule
@@ -10,10 +11,13 @@ from torch.nn.functional import cross_entropy
 
 from specdec.data.batching import Batch
 from specdec.data.datamodule import Example
+from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.engine import Engine
 from specdec.decoding.row import Row
 from specdec.errors import SpecDecError, unknown
 from specdec.models.checkpoint import Network
+from specdec.ranks import Ranks
+from specdec.tracking import log_table
 from specdec.training.muon import MuonAdamW
 
 OPTIMISERS = ("adamw", "muon")
@@ -31,6 +35,7 @@ class Optimisation:
     epsilon: float
     weight_decay: float
     label_smoothing: float
+    tokens_per_update: int | None = None
 
     def __post_init__(self) -> None:
         if self.optimiser not in OPTIMISERS:
@@ -43,6 +48,14 @@ class Optimisation:
             raise SpecDecError(
                 "optimisation needs a learning_rate above 0, warmup_steps of 0 or more, and label_smoothing in [0, 1)."
             )
+        if self.tokens_per_update is not None and self.tokens_per_update < 1:
+            raise SpecDecError(f"optimisation.tokens_per_update must be at least 1, not {self.tokens_per_update}.")
+
+    def batches(self, most_tokens: int, ranks: int) -> tuple[int, int]:
+        """How many batches each rank accumulates to make up `tokens_per_update`, and the tokens of each."""
+        assert self.tokens_per_update is not None
+        accumulated = -(-self.tokens_per_update // (most_tokens * ranks))
+        return accumulated, max(1, self.tokens_per_update // (accumulated * ranks))
 
     def rate(self, step: int, last_step: int) -> float:
         if step < self.warmup_steps:
@@ -52,35 +65,48 @@ class Optimisation:
         return self.learning_rate * max(last_step - step, 0) / max(last_step - self.warmup_steps, 1)
 
 
+@dataclass(frozen=True)
+class Validation:
+    """How a model is validated: by really decoding, shared over the ranks."""
+
+    tokenizer: Tokenizer
+    ranks: Ranks
+    settings: dict[str, Any]  # those of `generate`
+    samples: int
+
+
+class Decoded(NamedTuple):
+    example: Example
+    output: str
+    row: Row
+
+
 class Seq2SeqModule(LightningModule):
-    """Subclasses say what a batch's summed loss is, what decoding a validation chunk counts, and what that means.
+    """Subclasses say what a batch's summed loss is, what decodes the validation examples, and how that scores.
 
     Batches, ranks and accumulation steps differ in their number of tokens, so a mean of means would weigh tokens
     unevenly. Losses are summed instead, and the gradient is divided once, by the tokens of the whole update.
     """
 
-    def __init__(self, network: Network, optimisation: Optimisation) -> None:
+    criterion: str  # the validation score by which checkpoints are ranked; higher is better
+
+    def __init__(self, network: Network, optimisation: Optimisation, validation: Validation) -> None:
         super().__init__()
-        self.network, self.optimisation = network.train(), optimisation
-        self._update: list[Tensor] = []  # (loss, tokens) of each batch since the last optimiser step
-        self._counts: list[list[int]] = []
+        self.network, self.optimisation, self.validation = network.train(), optimisation, validation
+        self.latest_scores: dict[str, float] = {}
+        self._update: list[Tensor] = []  # (loss, its weight, target tokens) of each batch since the last update
+        self._update_began = 0.0
+        self._decoded: list[Decoded] = []
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The loss summed over tokens, and their number."""
         raise NotImplementedError
 
-    def count(self, examples: list[Example]) -> list[int]:
-        """Decode `examples`, of which there may be none, and return counts that can be added up."""
+    def engine(self) -> Engine:
         raise NotImplementedError
 
-    def scores(self, counts: list[int]) -> dict[str, float]:
+    def scores(self, decoded: list[Decoded]) -> dict[str, float]:
         raise NotImplementedError
-
-    @staticmethod
-    def decode(engine: Engine, examples: list[Example], block_size: int = 0) -> list[Row]:
-        """Decode greedily under a tight length limit, since a half-trained model often never stops."""
-        settings = engine.settings({"block_size": block_size, "batch_size": 128})
-        return engine.generate([example.source for example in examples], settings, margin=10)
 
     def token_losses(self, hidden: Tensor, labels: Tensor) -> Tensor:
         """Label-smoothed cross-entropy for (tokens, width): the output layer runs only where there is a loss."""
@@ -88,30 +114,57 @@ class Seq2SeqModule(LightningModule):
         return cross_entropy(self.network.logits(hidden), labels, reduction="none", label_smoothing=smoothing)
 
     def training_step(self, batch: Batch) -> Tensor:
+        if not self._update:
+            self._update_began = time.perf_counter()
         torch.manual_seed(batch["seed"])
         loss, tokens = self.loss(batch)
-        self._update.append(torch.stack([loss.detach(), tokens]))
+        self._update.append(torch.stack([loss.detach(), tokens, batch["target_lengths"].sum()]))
         return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        loss, tokens = self._sum_over_ranks(torch.stack(self._update).sum(0))
+        sums = self.trainer.strategy.reduce(torch.stack(self._update).sum(0), reduce_op="sum")
+        loss, tokens, target_tokens = sums
         self._update.clear()
         # Lightning has averaged the summed gradients over accumulation steps and ranks.
         scale = self.trainer.accumulate_grad_batches * self.trainer.world_size / tokens
-        for parameter in self.parameters():
-            if parameter.grad is not None:
-                parameter.grad.mul_(scale)
+        gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
+        for gradient in gradients:
+            gradient.mul_(scale)
         self.log("train/loss", loss / tokens, prog_bar=True)
         self.log("train/learning_rate", optimizer.param_groups[0]["lr"])
+        self.log("train/gradient_norm", torch.nn.utils.get_total_norm(gradients))  # before clipping
+        # Reading the count waits for the device, so it comes before reading the clock.
+        self.log("train/tokens_per_second", float(target_tokens) / (time.perf_counter() - self._update_began))
 
     def validation_step(self, examples: list[Example]) -> None:
-        self._counts.append(self.count(examples))
+        """Decode under a tight length limit, since a half-trained model often never stops."""
+        engine = self.engine()
+        settings = engine.settings(self.validation.settings)
+        rows = engine.generate([example.source for example in examples], settings, margin=10)
+        for example, row in zip(examples, rows, strict=True):
+            self._decoded.append(Decoded(example, self.validation.tokenizer.decode(row.tokens), row))
 
     def on_validation_epoch_end(self) -> None:
-        counts = self._sum_over_ranks(torch.tensor(self._counts, device=self.device).sum(0))
-        self._counts.clear()
-        for name, score in self.scores(counts.tolist()).items():
-            self.log(f"valid/{name}", score, prog_bar=True, sync_dist=True)
+        ranks, tokenizer = self.validation.ranks, self.validation.tokenizer
+        # Shares differ in size, so whole outputs are gathered and scored together, never each rank's score.
+        decoded = [one for share in ranks.gather(self._decoded) for one in share]
+        self._decoded = []
+        scores = ranks.once(lambda: self.scores(decoded))
+        self.latest_scores = {f"valid/{name}": score for name, score in scores.items()}
+        for name, score in self.latest_scores.items():
+            self.log(name, score, prog_bar=name == f"valid/{self.criterion}", batch_size=1)
+        samples = [
+            [tokenizer.decode(example.source), output, example.reference]
+            for example, output, _ in decoded[: self.validation.samples]
+        ]
+        if samples and not self.trainer.sanity_checking:
+            log_table(self.logger, "valid/samples", ["source", "output", "reference"], samples, step=self.global_step)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint["scores"] = self.latest_scores
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.latest_scores = checkpoint.get("scores", {})
 
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -140,6 +193,3 @@ class Seq2SeqModule(LightningModule):
             optimizer, lambda step: settings.rate(step, last_step) / settings.learning_rate
         )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
-
-    def _sum_over_ranks(self, values: Tensor) -> Tensor:
-        return torch.as_tensor(self.trainer.strategy.reduce(values, reduce_op="sum"))

@@ -1,24 +1,51 @@
 """Checkpoints that survive a kill, and the guard against resuming one under other settings."""
 
 import io
+import logging
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from specdec.errors import SpecDecError
-from specdec.storage import check_version, differences, read_json, replacing, write_json
+from specdec.storage import check_version, differences, ensure_writable, read_json, replacing, write_json
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 CHECKPOINT_FILE = "last.ckpt"
+RECIPE_FILE = "recipe.json"
+BEST_FOLDER = "checkpoints"
+MODEL_FOLDER = "model"
 
 
-def claim(output_dir: Path, recipe: dict[str, Any]) -> None:
-    """Record the settings that shape this run, unless `output_dir` holds the work of other ones."""
-    file = output_dir / "recipe.json"
-    if not ((output_dir / CHECKPOINT_FILE).exists() or (output_dir / "model").exists()):
+@contextmanager
+def claim(output_dir: Path, recipe: dict[str, Any]) -> Iterator[None]:
+    """Hold `output_dir` for this run, unless another has it now or has left work there under other settings."""
+    ensure_writable(output_dir)
+    try:
+        held = FileLock(output_dir / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise SpecDecError(
+            f"Another run is training in {output_dir}. Wait for it, or choose another output_dir."
+        ) from None
+    with held:
+        _record(output_dir, recipe)
+        for half_written in output_dir.glob(f".{CHECKPOINT_FILE}.*.tmp"):  # left by a kill
+            half_written.unlink()
+        yield
+
+
+def _record(output_dir: Path, recipe: dict[str, Any]) -> None:
+    file = output_dir / RECIPE_FILE
+    if not any((output_dir / name).exists() for name in (CHECKPOINT_FILE, BEST_FOLDER, MODEL_FOLDER)):
         write_json(file, recipe, FORMAT_VERSION)
         return
     if not file.exists():
@@ -36,8 +63,10 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         content = io.BytesIO()  # through memory, as PyTorch reports a full disk in no recognisable way
         torch.save({**checkpoint, "format_version": FORMAT_VERSION}, content)
-        with replacing(Path(path)) as temporary:
-            temporary.write_bytes(content.getbuffer())
+        with replacing(Path(path)) as temporary, temporary.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())  # or a node that loses power could keep the new name and not its content
 
     def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
         try:
@@ -49,18 +78,41 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 class SaveLast(Callback):
-    """Keeps the one checkpoint that the same command resumes from. It is only ever taken between updates."""
+    """Keeps the one checkpoint that the same command resumes from, and saves it before giving way to SIGTERM.
+
+    A checkpoint stands for a whole number of updates, with their validation done. Everything else follows from that
+    number, so it can be taken before any batch, and resumed with the batches of an update spread over other ranks.
+    """
 
     def __init__(self, file: Path, every: int) -> None:
         self.file, self.every = file, every
         self._saved = 0
+        self._terminated = False
+
+    def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each start, as a cluster's time limits are
+
+    def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        # Lightning's own counters are in one rank's batches, and may stand in the middle of an update.
+        del checkpoint["loops"]
+        self._saved = updates = checkpoint["global_step"]
+        loop = trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(updates)
+        loop.batch_progress.total.increment_by(updates * trainer.accumulate_grad_batches)
+        loop._batches_that_stepped = updates  # the step that loggers are given
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._saved = trainer.global_step
+        # Lightning's handler saves nothing, and starts a collective wherever the signal finds one rank.
+        # It puts the process's own handler back when training ends.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
 
-    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step % self.every == 0:
+    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
+        stop = trainer.strategy.reduce_boolean_decision(self._terminated, all=False)
+        if stop or trainer.global_step % self.every == 0:
             self._save(trainer)
+        if stop:
+            log.warning("Stopped by SIGTERM after update %s. The same command goes on.", f"{trainer.global_step:,}")
+            raise SystemExit(128 + signal.SIGTERM)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer)

@@ -1,0 +1,76 @@
+import os
+import signal
+import time
+
+import pytest
+
+from specdec import ranks as module
+from specdec.config import Config
+from specdec.errors import SpecDecError
+from specdec.ranks import Ranks, launch
+from tests.runs import LOOPBACK, ended, started
+
+
+@pytest.fixture(autouse=True)
+def _loopback(monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+
+
+def on(devices, **options):
+    return Config(device="cpu", trainer={"devices": devices, **options})
+
+
+def squares(config, ranks, note=None):
+    results = [ranks.collect([n * n for n in ranks.share(range(count))]) for count in (7, 2, 0)]
+    return results, ranks.gather(note), ranks.once(lambda: ranks.rank)
+
+
+def refuse_on_the_second(config, ranks):
+    if ranks.rank == 1:
+        raise SpecDecError("The second rank's own fault.")
+    ranks.barrier()
+
+
+def kill_one_while_the_other_is_busy(config, ranks):
+    module._GRACE_SECONDS = 0.1
+    if ranks.rank == config.seed:
+        signal.raise_signal(signal.SIGKILL)
+    time.sleep(1000)
+
+
+def test_results_come_back_in_order_however_the_items_divide():
+    assert launch(on(3), squares, note="own") == ([[0, 1, 4, 9, 16, 25, 36], [0, 1], []], ["own", None, None], 0)
+
+
+def test_one_rank_is_a_plain_call():
+    assert launch(on(1), lambda config, ranks: (os.getpid(), ranks)) == (os.getpid(), Ranks())
+
+
+def test_another_ranks_refusal_is_the_message():
+    with pytest.raises(SpecDecError, match="second rank's own"):
+        launch(on(2), refuse_on_the_second)
+
+
+@pytest.mark.parametrize(("killed", "status"), [(0, -signal.SIGKILL), (1, 1)])
+def test_a_rank_that_is_in_no_collective_still_ends_when_the_other_dies(tmp_path, killed, status):
+    program = (
+        "from dataclasses import replace; from tests.cluster.test_ranks import *;"
+        f"launch(replace(on(2), seed={killed}), kill_one_while_the_other_is_busy)"
+    )
+    with started(tmp_path, "-c", program, TMPDIR=str(tmp_path)) as process:
+        assert ended(process)[0] == status
+
+
+def test_devices_that_contradict_the_launcher_are_refused(monkeypatch):
+    for name, value in {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "RANK": "0"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SpecDecError, match="2 ranks on each of 2 nodes"):
+        launch(on(4), squares)
+
+
+def test_a_folder_that_another_node_does_not_see_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value, False])
+    with pytest.raises(SpecDecError, match="Put output_dir on a file system"):
+        Ranks(size=2).require_shared(tmp_path, "output_dir")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,103 @@
+"""Training on two ranks, over gloo on the loopback interface, and runs that are really killed."""
+
+import signal
+import socket
+from pathlib import Path
+
+import pytest
+import torch
+
+from specdec.training.drafter import DrafterModule
+from tests.runs import (
+    DRAFTER,
+    ROOT,
+    VERIFIER,
+    assert_same_training,
+    checkpoint,
+    ended,
+    first_gradient,
+    logged,
+    run,
+    started,
+)
+
+FAULTY = str(Path(__file__).with_name("faulty.py"))
+# Nine validation examples do not divide between two ranks.
+LONGER = (*DRAFTER, "trainer.max_steps=7", "data.limit=9")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cluster")
+    run(folder, *VERIFIER)
+    run(folder, *LONGER, "output_dir=whole")
+    return folder
+
+
+def assert_close_training(output_dir, other):
+    """Ranks add their gradients up in another order, so there is rounding."""
+    for name in ("train/loss", "train/gradient_norm", "valid/tokens_per_round"):
+        assert logged(output_dir, name) == pytest.approx(logged(other, name), rel=1e-4)
+    ours, theirs = (checkpoint(folder)["state_dict"] for folder in (output_dir, other))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
+
+
+def test_two_ranks_compute_the_gradient_of_one_though_their_token_counts_differ(folder, monkeypatch):
+    loss, counts = DrafterModule.loss, []
+
+    def counted(module, batch):
+        total, tokens = loss(module, batch)
+        counts.append(int(tokens))
+        return total, tokens
+
+    monkeypatch.setattr(DrafterModule, "loss", counted)
+    # Each batch carries the seed of its prefixes, glances and dropout. One example leaves a rank none to validate.
+    command = (*DRAFTER, "trainer.max_steps=1", "trainer.gradient_clip_val=null", "optimisation.tokens_per_update=1024")
+    run(folder, *command, "data.limit=1", "output_dir=one")
+    run(folder, *command, "data.limit=1", "output_dir=two", "trainer.devices=2")
+    assert counts[4:] == counts[:4:2] and sum(counts[:4:2]) != sum(counts[1:4:2])
+    torch.testing.assert_close(first_gradient(folder / "two"), first_gradient(folder / "one"), atol=1e-6, rtol=1e-4)
+    assert_close_training(folder / "two", folder / "one")
+
+
+def test_a_run_killed_while_it_writes_a_checkpoint_ends_as_if_never_stopped(folder):
+    with started(folder, FAULTY, *LONGER, "output_dir=killed", FAULT="kill-while-saving") as process:
+        assert ended(process)[0] == -signal.SIGKILL
+    assert checkpoint(folder / "killed")["global_step"] == 2 and list((folder / "killed").glob(".last.ckpt.*"))
+    run(folder, *LONGER, "output_dir=killed")
+    assert_same_training(folder / "killed", folder / "whole")
+    assert not list((folder / "killed").glob(".last.ckpt.*"))
+
+
+def test_a_rank_that_dies_ends_the_other_with_an_error_and_fewer_ranks_can_go_on(folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    # What srun gives each task of a job on one node.
+    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "1", "SLURM_JOB_NAME": "train"}
+    job |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": port, "FAULT": "kill-rank-1"}
+    command = (FAULTY, *LONGER, "output_dir=bereft")
+    with (
+        started(folder, *command, **job, SLURM_PROCID="0", SLURM_LOCALID="0") as first,
+        started(folder, *command, **job, SLURM_PROCID="1", SLURM_LOCALID="1") as second,
+    ):
+        status, errors = ended(first)
+        assert ended(second)[0] == -signal.SIGKILL
+    assert status == 1 and "cannot reach the other ranks" in errors and "Traceback" not in errors
+    assert checkpoint(folder / "bereft")["global_step"] == 2
+    run(folder, *LONGER, "output_dir=bereft")
+    assert_close_training(folder / "bereft", folder / "whole")
+
+
+def test_sigterm_to_any_rank_saves_and_the_ranks_end_with_the_weights_of_an_unbroken_run(folder):
+    command = (*LONGER, "trainer.devices=2")
+    with started(folder, FAULTY, *command, "output_dir=stopped", FAULT="terminate-rank-1") as process:
+        assert ended(process)[0] == 128 + signal.SIGTERM
+    assert checkpoint(folder / "stopped")["global_step"] == 4
+    run(folder, *command, "output_dir=stopped")
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")
+    torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(ROOT / "run.py"))
+    with started(folder, *torchrun, *LONGER, "output_dir=unbroken") as process:
+        status, errors = ended(process)
+    assert status == 0 and "2 ranks" in errors, errors
+    assert_same_training(folder / "stopped", folder / "unbroken")
+    assert_close_training(folder / "unbroken", folder / "whole")

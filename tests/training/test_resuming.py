@@ -1,0 +1,107 @@
+import signal
+from types import SimpleNamespace
+
+import pytest
+from lightning.pytorch.callbacks import timer
+
+from specdec.training.module import Seq2SeqModule
+from specdec.training.resuming import claim
+from tests.runs import DRAFTER, VERIFIER, assert_same_training, checkpoint, logged, refusal, run
+
+LONGER = ("trainer.max_steps=9", "checkpoint_every=100")  # more than one epoch
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resuming")
+    run(folder, *VERIFIER)
+    run(folder, *DRAFTER, *LONGER, "output_dir=whole")
+    return folder
+
+
+@pytest.mark.parametrize("batch", [8, 11], ids=["just-validated", "inside-an-update"])
+def test_sigterm_saves_first_and_the_run_goes_on_as_if_never_stopped(folder, monkeypatch, batch):
+    step, calls, out = Seq2SeqModule.training_step, iter(range(1, 100)), folder / f"after-{batch}"
+
+    def signalled(module, examples):
+        if next(calls) == batch:
+            signal.raise_signal(signal.SIGTERM)
+        return step(module, examples)
+
+    monkeypatch.setattr(Seq2SeqModule, "training_step", signalled)
+    handler = signal.getsignal(signal.SIGTERM)
+    assert refusal(folder, *DRAFTER, *LONGER, f"output_dir={out}") == 128 + signal.SIGTERM
+    assert checkpoint(out)["global_step"] == batch // 2
+    run(folder, *DRAFTER, *LONGER, f"output_dir={out}")
+    assert_same_training(out, folder / "whole")
+    assert signal.getsignal(signal.SIGTERM) == handler
+    for name in ("train/loss", "train/learning_rate", "valid/tokens_per_round"):
+        assert logged(out, name) == logged(folder / "whole", name)
+
+
+def test_a_time_limit_is_for_each_start(tmp_path, monkeypatch):
+    step, batches = Seq2SeqModule.training_step, []
+    monkeypatch.setattr(Seq2SeqModule, "training_step", lambda module, batch: batches.append(1) or step(module, batch))
+    monkeypatch.setattr(timer, "time", SimpleNamespace(monotonic=lambda: len(batches)))  # a batch takes a second
+    command = (*VERIFIER, "validation.keep_best=0", "trainer.max_steps=3")
+    run(tmp_path, *command, "output_dir=whole")
+    for update in (1, 2, 3):
+        run(tmp_path, *command, "trainer.max_time='00:00:00:03'", "output_dir=limited")
+        assert checkpoint(tmp_path / "limited")["global_step"] == update
+    assert_same_training(tmp_path / "limited", tmp_path / "whole")
+
+
+def test_a_finished_run_prints_its_result_again_without_training(tmp_path, capsys, monkeypatch):
+    run(tmp_path, *VERIFIER, "validation.keep_best=0")
+    printed = capsys.readouterr().out
+    monkeypatch.setattr(Seq2SeqModule, "training_step", lambda *_: pytest.fail("It trained."))
+    run(tmp_path, *VERIFIER, "validation.keep_best=0", "trainer.log_every_n_steps=3")
+    assert "valid/bleu" in printed and capsys.readouterr().out == printed
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "seed=1",
+        "model.dropout=0.2",
+        "optimisation.learning_rate=0.1",
+        "masking.glance_end=0.1",
+        "distill.enabled=false",
+        "validation.keep_best=1",
+        "decoding.max_new_tokens=9",
+    ],
+)
+def test_other_settings_neither_resume_nor_overwrite(folder, setting):
+    def files():
+        return {file: file.read_bytes() for file in (folder / "whole").rglob("*") if file.is_file()}
+
+    before = files()
+    message = refusal(folder, *DRAFTER, *LONGER, "output_dir=whole", setting)
+    assert all(part in message for part in (*setting.split("=")[0].split("."), "output_dir"))
+    assert files() == before
+
+
+def test_a_corpus_that_has_changed_does_not_resume(tmp_path):
+    for side in ("en", "de"):
+        (tmp_path / f"own.{side}").write_text("one two\nthree four\n")
+    run(tmp_path, *VERIFIER, f"data.train={tmp_path / 'own'}")
+    (tmp_path / "own.de").write_text("one two\nfour three\n")
+    assert "data.train" in refusal(tmp_path, *VERIFIER, f"data.train={tmp_path / 'own'}")
+
+
+def test_a_folder_that_another_run_is_using_is_refused(tmp_path):
+    with claim(tmp_path / "busy", {}):
+        assert "Another run" in refusal(tmp_path, *VERIFIER, "output_dir=busy")
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    run(tmp_path, *VERIFIER, "output_dir=out")
+    file = tmp_path / "out/last.ckpt"
+    file.write_bytes(file.read_bytes()[:1000])
+    assert "last.ckpt is cut off" in refusal(tmp_path, *VERIFIER, "output_dir=out")
+
+
+def test_a_checkpoint_loads_without_running_code_and_every_name_fits_an_override(folder):
+    assert checkpoint(folder / "whole")["format_version"] == 1
+    names = [file.name for file in (folder / "whole").rglob("*")]
+    assert "last.ckpt" in names and not [name for name in names if "=" in name or not name.isascii()]

@@ -5,14 +5,19 @@ import random
 import torch
 import transformers
 
-from specdec.decoding.engine import Engine
+from specdec.decoding.drafters.combined import CombinedDrafter
+from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
+from specdec.decoding.engine import Engine, drafter_for
 from specdec.decoding.row import Draft, until_eos
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import GenerationConfig, build
+from specdec.models.state_drafter import KINDS, Shape
 
 VOCAB = 37
 EOS = 2
 NEAR_TIE = 1e-4
+DRAFTERS = ("copy", "autoregressive", "spec", "states", "heads", "combined")
 
 _T5 = {"vocab_size": VOCAB, "d_model": 22, "d_kv": 7, "d_ff": 35, "num_heads": 3, "num_layers": 2}
 _T5 |= {"decoder_start_token_id": 0, "eos_token_id": EOS, "relative_attention_num_buckets": 8}
@@ -64,6 +69,33 @@ def huggingface_ids(model, source, **settings):
 def network(seed=0, **options):
     shape = {"vocab_size": VOCAB, "width": 20, "heads": 2, "feed_forward": 27, "encoder_layers": 1, "decoder_layers": 2}
     return scramble(build(Architecture(**shape | {"tied_output": False, "max_positions": 64} | options)), seed)
+
+
+def cast(network, dtype):
+    network.dtype = dtype
+    return network.to(dtype)
+
+
+def state_reader(verifier, kind, seed=3):
+    vocab, width = verifier.embedding.shape
+    shape = Shape(kind, 12, 2, 17, 2, 3, shortlist=vocab - 1, verifier_width=width, cross=verifier.encoder is not None)
+    reader = scramble(KINDS[kind](shape), seed)
+    reader.shortlist.copy_(torch.arange(1, vocab))
+    reader.borrow_output(verifier)
+    return reader
+
+
+def drafter(kind, verifier, ready=lambda network: network):
+    """A random drafter of one of the DRAFTERS, for a verifier that is not tuned yet."""
+    vocab = verifier.architecture.vocab_size
+    return {
+        "copy": CopyDrafter,
+        "autoregressive": lambda: drafter_for(ready(network(5, vocab_size=vocab))),
+        "spec": lambda: drafter_for(ready(network(5, vocab_size=vocab, block_size=3, copy_source=True))),
+        "states": lambda: StateDrafter(ready(state_reader(verifier, "autoregressive")), verifier),
+        "heads": lambda: HeadsDrafter(ready(state_reader(verifier, "heads"))),
+        "combined": lambda: CombinedDrafter(drafter("autoregressive", verifier, ready)),
+    }[kind]()
 
 
 def engine(verifier=None, drafter=None, **generation):

@@ -17,6 +17,7 @@ from specdec.storage import cached, read_json, write_json
 FORMAT_VERSION = 1
 MANIFEST = "dictionary.json"
 STORED_NAMES = {"dictionary": "dict.txt", "codes": "bpe.codes", "encoder": "encoder.json", "merges": "vocab.bpe"}
+_DASH = "@-@"  # a hyphen that Moses split from the words around it
 _REMEMBERED_WORDS = 200_000
 
 
@@ -57,7 +58,7 @@ class SubwordTokenizer(_DictionaryTokenizer):
         self._words: dict[str, list[int]] = {}
         # No file records Moses's options, but the dictionary shows what they were.
         self._moses_options = {
-            "aggressive_dash_splits": "@-@" in self._ids,
+            "aggressive_dash_splits": _DASH in self._ids,
             "escape": "&quot;" in self._ids or '"' not in self._ids,
         }
         if self._codes is not None:
@@ -89,18 +90,22 @@ class SubwordTokenizer(_DictionaryTokenizer):
         return [*ids, EOS]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._text(self._pieces(ids))
+        return self._text(unsegment(" ".join(self._pieces(ids))).split())
 
     def settled(self, ids: Sequence[int]) -> str:
+        if self.target == "cs" and not self.segmented:  # sacremoses spaces Czech numbers by how the sentence ends
+            return ""
         pieces = self._pieces(ids)
-        # Moses spaces a word by the one after it, so the last whole word waits, as an unfinished one does.
-        ends = [index + 1 for index, piece in enumerate(pieces) if not piece.endswith(CONTINUES)]
-        while len(ends) > 1 and pieces[ends[-2] - 1] == "@-@":
-            ends.pop()
-        return self._text(pieces[: ends[-2]]) if len(ends) > 1 else ""
-
-    def _text(self, pieces: list[str]) -> str:
+        while pieces and pieces[-1].endswith(CONTINUES):
+            pieces.pop()
         words = unsegment(" ".join(pieces)).split()
+        # Moses spaces a word by the one after it, so the last waits. So do the words that a dash will join.
+        count = max(len(words) - 1, 0)
+        while count and _DASH in words[count - 1 : count + 1]:
+            count -= 1
+        return self._text(words[:count])
+
+    def _text(self, words: list[str]) -> str:
         return " ".join(words) if self.segmented else self._moses[2].detokenize(words)
 
     def vocabulary(self) -> dict[str, int]:

@@ -151,10 +151,12 @@ class AutomaticTokenizer(_Files):
     """Whatever `transformers` makes of a folder. This is also the one that knows of language codes."""
 
     def __init__(self, folder: Path) -> None:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedConfig
 
         self.folder = folder
-        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # A folder of ours names the tokenizer's class, and its config.json would only draw a warning.
+        config = PreTrainedConfig() if "format_version" in _optional_json(folder / "config.json") else None
+        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         self._lock = threading.Lock()  # encoding resets options of the tokenizer, which threads share
         self.class_name, self.tidies = type(tokenizer).__name__, tokenizer.clean_up_tokenization_spaces
         self.languages = _language_codes(tokenizer)

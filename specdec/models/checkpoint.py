@@ -1,6 +1,7 @@
 """A network as it comes from disk, with what its makers said about decoding it."""
 
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,16 @@ from specdec.models.spec_drafter import SpecDrafter
 from specdec.models.transformer import Transformer
 
 Network = Transformer | SpecDrafter
+
+DEFAULTS = (  # the settings of `generate` that a checkpoint may choose
+    "max_new_tokens",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "repetition_penalty",
+    "length_penalty",
+    "early_stopping",
+)
+_BANS = ("banned", "banned_first", "forced_first", "forced_last")
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,31 @@ class GenerationConfig:
     languages: dict[str, int] = field(default_factory=dict)  # the token of each code that can be asked for
     language_field: str | None = None  # the field above that takes that token, if the source does not
 
+    def fault(self, vocab_size: int) -> str | None:
+        """What is wrong with values that came from a file, if anything."""
+
+        def tokens(value: object, end: float = vocab_size) -> bool:
+            return isinstance(value, list) and all(isinstance(token, int) and 0 <= token < end for token in value)
+
+        sound = {
+            "start": tokens([self.start]),
+            "eos": tokens(self.eos),
+            "forced_first": self.forced_first is None or tokens([self.forced_first]),
+            "forced_last": tokens(self.forced_last),
+            "banned": isinstance(self.banned, list) and all(words and tokens(words, math.inf) for words in self.banned),
+            "banned_first": tokens(self.banned_first, math.inf),
+            "defaults": isinstance(self.defaults, dict) and set(self.defaults) <= set(DEFAULTS),
+            "beam_overrides": isinstance(self.beam_overrides, dict) and set(self.beam_overrides) <= set(_BANS),
+            "languages": isinstance(self.languages, dict) and tokens(list(self.languages.values())),
+            "language_field": self.language_field in (None, "start", "forced_first"),
+        }
+        for name in sound:
+            if not sound[name]:
+                return f"{name} is {getattr(self, name)!r:.60}, for a vocabulary of {vocab_size:,} tokens"
+        if self.beam_overrides:
+            return replace(self, beam_overrides={}, **self.beam_overrides).fault(vocab_size)
+        return None
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -42,14 +78,10 @@ class Checkpoint:
     folder: Path  # where its tokenizer lies
 
     def __post_init__(self) -> None:
-        generation, size = self.generation, self.network.architecture.vocab_size
-        first = [] if generation.forced_first is None else [generation.forced_first]
-        for token in (generation.start, *generation.eos, *first, *generation.forced_last):
-            if not (isinstance(token, int) and 0 <= token < size):
-                raise SpecDecError(
-                    f"The config in {self.folder} names the token id {token!r}, and the model's are 0 to {size - 1}. "
-                    "Restore the config and the weights from one checkpoint."
-                )
+        if fault := self.generation.fault(self.network.architecture.vocab_size):
+            raise SpecDecError(
+                f"The generation config in {self.folder} cannot be used: {fault}. Restore it, or correct that value."
+            )
 
 
 def build(architecture: Architecture) -> Network:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
+from specdec.models.checkpoint import DEFAULTS, Checkpoint, GenerationConfig, Network, assemble, read_weights
 from specdec.models.families import bart, m2m100, marian, mbart, mt5, pegasus, t5
 from specdec.models.families.weights import Renamer
 from specdec.storage import read_json, replacing
@@ -34,14 +34,6 @@ WEIGHT_FILES = (  # in order of preference
     "pytorch_model.bin.index.json",
 )
 
-_DEFAULTS = (
-    "max_new_tokens",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "repetition_penalty",
-    "length_penalty",
-    "early_stopping",
-)
 # Options that would change the output and that we do not implement, with the value that turns each off.
 _UNSUPPORTED = {
     "encoder_no_repeat_ngram_size": 0,
@@ -82,7 +74,7 @@ def read_huggingface(folder: Path) -> Checkpoint:
     architecture, take = _convert(folder, config, _read_shards(folder))
     try:
         generation = _generation(folder, config)
-    except (TypeError, IndexError) as error:
+    except (TypeError, LookupError) as error:
         raise SpecDecError(f"The generation config in {folder} is damaged ({error}). Restore it.") from error
     return Checkpoint(assemble(architecture, take.ours, folder), generation, folder)
 
@@ -141,7 +133,7 @@ def _generation(folder: Path, config: dict[str, Any]) -> GenerationConfig:
                 f"The generation config in {folder} sets {key}, which specdec does not implement. "
                 "Remove it from a copy of the checkpoint to decode without it."
             )
-    defaults = {key: options[key] for key in _DEFAULTS if key in options}
+    defaults = {key: options[key] for key in DEFAULTS if key in options}
     for bound in ("max", "min"):
         if options.get(f"{bound}_length"):  # these count the start token
             defaults.setdefault(f"{bound}_new_tokens", options[f"{bound}_length"] - 1)

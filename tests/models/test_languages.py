@@ -1,0 +1,131 @@
+"""Text in and out of the multilingual families, with their language codes, against `transformers`."""
+
+import json
+import pickle
+
+import pytest
+import sentencepiece
+import transformers
+
+import specdec
+from specdec import SpecDecError
+from specdec.models.folder import write_folder
+from specdec.pretrained import read_model
+from tests import tiny
+from tests.models import relatives
+
+TEXT = "the cat sat on a mat"
+CASES = {  # family, source, target
+    "mbart": ("mbart", "fr_XX", "de_DE"),
+    "mbart50": ("mbart", "fr_XX", "de_DE"),
+    "m2m100": ("m2m_100", "fr", "de"),
+    "nllb": ("m2m_100", "fra_Latn", "deu_Latn"),
+    "marian": ("marian", None, "deu"),
+    "pegasus": ("pegasus", None, None),
+    "mt5": ("mt5", None, None),
+}
+
+
+def make_tokenizer(kind, folder):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([TEXT]), model_prefix=folder / "pieces", vocab_size=14, minloglevel=2
+    )
+    spm = str(folder / "pieces.model")
+    pieces = sentencepiece.SentencePieceProcessor(spm).id_to_piece(list(range(3, 14)))
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", *pieces, *([">>fra<<", ">>deu<<"] if kind == "marian" else [])]
+    ids, scores = (
+        {token: index for index, token in enumerate(tokens)},
+        [(token, 0.0 if "<" in token else -1.0) for token in tokens],
+    )
+    (folder / "pieces.json").write_text(json.dumps(ids))
+    return {
+        "mbart": lambda: transformers.MBartTokenizer(vocab=[*scores, ("en_XX", 0.0)]),
+        "mbart50": lambda: transformers.MBart50Tokenizer(vocab=scores[1:]),
+        "m2m100": lambda: transformers.M2M100Tokenizer(str(folder / "pieces.json"), spm),
+        "nllb": lambda: transformers.NllbTokenizer(vocab=ids),
+        "marian": lambda: transformers.MarianTokenizer(spm, spm, str(folder / "pieces.json")),
+        "pegasus": lambda: transformers.PegasusTokenizer(vocab=scores),
+        "mt5": lambda: transformers.T5Tokenizer(vocab=scores, extra_ids=0),
+    }[kind]()
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    found = {}
+    for kind, (family, *_) in CASES.items():
+        folder = found[kind] = tmp_path_factory.mktemp(kind)
+        make_tokenizer(kind, tmp_path_factory.mktemp("pieces")).save_pretrained(folder)
+        size = max(transformers.AutoTokenizer.from_pretrained(folder).get_vocab().values()) + 1
+        relatives.huggingface_model(family, size + 110 * (kind == "m2m100"), max_length=9).save_pretrained(folder)
+    return found
+
+
+def by_transformers(folder, kind, **settings):
+    """As each family's documentation says to translate."""
+    _, source, target = CASES[kind]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **({"src_lang": source} if source else {}))
+    if source:
+        code = tokenizer.get_lang_id(target) if kind == "m2m100" else tokenizer.convert_tokens_to_ids(target)
+        settings["decoder_start_token_id" if kind == "mbart" else "forced_bos_token_id"] = code
+    ids = tokenizer(f">>{target}<< {TEXT}" if kind == "marian" else TEXT)["input_ids"]
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
+    return ids, tiny.huggingface_ids(model, ids, **settings)
+
+
+@pytest.mark.parametrize("kind", CASES)
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_translation_matches(folders, kind, num_beams, caplog):
+    decoder = specdec.load(folders[kind], drafter=folders[kind])
+    settings = {"source_language": CASES[kind][1], "target_language": CASES[kind][2], "num_beams": num_beams}
+    source, output = by_transformers(folders[kind], kind, num_beams=num_beams)
+    assert decoder.encode([TEXT], decoder.engine.settings(settings)) == [source]
+    assert decoder.generate([TEXT], **settings)[0].token_ids == output
+    assert decoder.tokenizer.decode(source) == TEXT
+    assert "Set target_language" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_a_folder_of_ours_keeps_the_tokenizer_and_its_codes(folders, kind, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
+    checkpoint, tokenizer = read_model(folders[kind])
+    files = pickle.loads(pickle.dumps(tokenizer)).files
+    write_folder(tmp_path / "ours", checkpoint.network, checkpoint.generation, files, {})
+    settings = {"source_language": CASES[kind][1], "target_language": CASES[kind][2]}
+    ours, theirs = (specdec.load(folder).generate([TEXT], **settings) for folder in (tmp_path / "ours", folders[kind]))
+    assert ours == theirs
+    assert "model of type" not in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["mbart", "nllb", "marian"])
+def test_a_missing_target_language_is_pointed_out_once(folders, kind, caplog):
+    decoder = specdec.load(folders[kind])
+    decoder.generate([TEXT])
+    decoder.generate([TEXT])
+    assert caplog.text.count("Set target_language") == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "message"),
+    [
+        ("nllb", {"target_language": "deu_latn"}, "Did you mean 'deu_Latn'"),
+        ("m2m100", {"source_language": "klingon"}, "Unknown source_language"),
+        ("marian", {"source_language": "fra"}, "Leave source_language out"),
+        ("mt5", {"source_language": "fr"}, "no language codes"),
+        ("mt5", {"target_language": "de"}, "no language codes"),
+    ],
+)
+def test_a_language_that_the_model_lacks_is_refused(folders, kind, settings, message):
+    with pytest.raises(SpecDecError, match=message):
+        specdec.load(folders[kind]).generate([TEXT], **settings)
+
+
+def test_token_ids_cannot_be_given_a_language_that_only_text_takes(folders):
+    with pytest.raises(SpecDecError, match="used as they are"):
+        specdec.load(folders["marian"]).generate([[5, 2]], target_language="deu")
+
+
+def test_a_cut_source_keeps_its_language_code(folders):
+    decoder = specdec.load(folders["mbart"])
+    settings = decoder.engine.settings({"truncate": True, "source_language": "fr_XX", "target_language": "de_DE"})
+    [ids] = decoder.encode([TEXT * 20], settings)
+    assert (len(ids), ids[-2:]) == (48, [2, decoder.tokenizer.languages["fr_XX"]])

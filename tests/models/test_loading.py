@@ -1,0 +1,231 @@
+"""Models that are missing, damaged or mismatched, on disk and on a local stand-in for the Hub."""
+
+import hashlib
+import http.server
+import json
+import random
+import shutil
+import socket
+import threading
+import time
+
+import pytest
+from huggingface_hub import constants, hf_hub_download
+
+import specdec
+from specdec import SpecDecError
+from specdec.data.fairseq_tokenizers import SubwordTokenizer
+from specdec.models.checkpoint import GenerationConfig
+from specdec.models.folder import write_folder
+from specdec.models.loading import locate
+from tests import tiny
+
+NAME = "someone/tiny"
+
+
+def ours(folder, words=None, **options):
+    files = []
+    if words:
+        (folder.parent / "words").write_text("".join(f"{word} 1\n" for word in words))
+        files = SubwordTokenizer(folder.parent / "words").files
+    write_folder(folder, tiny.network(**options), GenerationConfig(tiny.EOS, [tiny.EOS]), files, {})
+    return folder
+
+
+def theirs(folder):
+    tiny.huggingface_model("bart").save_pretrained(folder, max_shard_size="40KB")
+    return folder
+
+
+def edit(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+@pytest.mark.parametrize("write", [ours, theirs])
+def test_any_file_that_is_cut_off_or_missing_is_named(tmp_path, write):
+    chance = random.Random(0)
+    for file in sorted(write(tmp_path / "model").iterdir()):
+        whole = file.read_bytes()
+        for length in (0, *(chance.randrange(len(whole) - 2) for _ in range(4))):
+            file.write_bytes(whole[:length])
+            with pytest.raises(SpecDecError, match=file.name):
+                specdec.load(file.parent)
+        file.unlink()
+        if file.name != "generation_config.json":
+            with pytest.raises(SpecDecError, match=file.name.removesuffix(".index.json")):
+                specdec.load(file.parent)
+        file.write_bytes(whole)
+
+
+@pytest.mark.parametrize("write", [ours, theirs])
+def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
+    folder, refused = write(tmp_path / "model"), 0
+    for file in folder.glob("*config.json"):
+        config = json.loads(file.read_text())
+        config |= {"bad_words_ids": [[5]], "min_length": 2, "suppress_tokens": [6]} if write is theirs else {}
+        for group in (config, config.get("architecture", {}), config.get("generation", {})):
+            for key, right in list(group.items()):
+                for group[key] in ("x", -1, [[]], {"a": None}):
+                    file.write_text(json.dumps(config))
+                    try:
+                        specdec.load(folder).generate([[5, 2]], max_new_tokens=2, num_beams=2)
+                    except SpecDecError:
+                        refused += 1
+                group[key] = right
+        file.write_text(json.dumps(config))
+    assert refused > 50
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    edit(ours(tmp_path / "model") / "config.json", format_version=99)
+    with pytest.raises(SpecDecError, match=r"format version 99.*Upgrade"):
+        specdec.load(tmp_path / "model")
+
+
+def test_an_unsupported_architecture_is_refused_with_the_supported_ones(tmp_path):
+    edit(theirs(tmp_path) / "config.json", model_type="whisper")
+    with pytest.raises(SpecDecError, match=r"'whisper'.*t5, mt5, bart.*pegasus"):
+        specdec.load(tmp_path)
+
+
+def test_a_generation_option_that_is_not_implemented_is_refused(tmp_path):
+    edit(theirs(tmp_path) / "generation_config.json", encoder_no_repeat_ngram_size=3)
+    with pytest.raises(SpecDecError, match="encoder_no_repeat_ngram_size"):
+        specdec.load(tmp_path)
+
+
+def test_a_drafter_with_another_vocabulary_is_refused(tmp_path):
+    verifier = ours(tmp_path / "verifier", "abcd")
+    with pytest.raises(SpecDecError, match=r"another vocabulary.*2 of 8 tokens have other ids"):
+        specdec.load(verifier, ours(tmp_path / "swapped", "abdc"))
+    with pytest.raises(SpecDecError, match=r"another vocabulary.*40 tokens against 37"):
+        specdec.load(verifier, ours(tmp_path / "larger", vocab_size=40))
+    assert specdec.load(verifier, ours(tmp_path / "extended", "abcde")).generate(["a b"], block_size=2)[0].drafted
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("", "does not name a model"),
+        (None, "does not name a model"),
+        ("verifier.pt", "does not exist"),
+        ("./no such/folder", "does not exist"),
+        ("run", r"Did you mean run/model\?"),
+        ("run/model/config.json", "only a part"),
+        ("run/model", "is a Spec-Drafter"),
+    ],
+)
+def test_a_wrong_path_says_what_would_be_right(tmp_path, monkeypatch, name, message):
+    ours(tmp_path / "run" / "model", block_size=3)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SpecDecError, match=message):
+        specdec.load(name)
+
+
+class Mirror(http.server.BaseHTTPRequestHandler):
+    """Serves one folder. Like many mirrors, it gives a 404 without the Hub's headers."""
+
+    def do_HEAD(self):
+        self.server.requests.append(self.path)
+        file = self.server.folder / self.path.rpartition("/")[2]
+        found = self.path.startswith(f"/{NAME}/resolve/") and file.exists()
+        self.body = file.read_bytes() if found else b""
+        self.send_response(200 if found else 404)
+        self.send_header("Content-Length", str(len(self.body)))
+        if found:
+            self.send_header("X-Repo-Commit", self.server.commit)
+            self.send_header("ETag", hashlib.sha1(self.body).hexdigest())
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+        self.wfile.write(self.body)
+
+    def log_message(self, *_):
+        pass
+
+
+def point_at(monkeypatch, port):
+    endpoint = f"http://127.0.0.1:{port}"
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+
+
+@pytest.fixture
+def mirror(tmp_path, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
+        server.folder, server.requests, server.commit = theirs(tmp_path / "served"), [], "a" * 40
+        point_at(monkeypatch, server.server_port)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def unplug(monkeypatch):
+    """Points the client at a port of ours that refuses it, and fails the test if it then waits to try again."""
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+
+        def now():
+            point_at(monkeypatch, closed.getsockname()[1])
+            monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
+
+        yield now
+
+
+def fill_cache(mirror, but=""):
+    for file in mirror.folder.iterdir():
+        if file.name != but:
+            hf_hub_download(NAME, file.name)
+
+
+def test_a_mirrors_plain_404_means_an_absent_file_and_is_asked_for_once(mirror):
+    first = specdec.load(NAME).generate([[5, 2]], max_new_tokens=5)
+    assert f"/{NAME}/resolve/main/tokenizer.json" in mirror.requests
+    mirror.requests.clear()
+    assert specdec.load(NAME).generate([[5, 2]], max_new_tokens=5) == first
+    assert not mirror.requests
+
+
+def test_a_cache_that_another_library_filled_needs_no_network(mirror, unplug):
+    fill_cache(mirror)
+    unplug()
+    assert specdec.load(NAME).generate([[5, 2]], max_new_tokens=5)[0].token_ids
+
+
+@pytest.mark.parametrize("moved_on", [False, True])
+def test_what_a_cache_lacks_is_fetched_from_one_revision(mirror, moved_on):
+    fill_cache(mirror, but="generation_config.json")
+    mirror.commit = ("b" if moved_on else "a") * 40
+    assert sorted(file.name for file in locate(NAME).iterdir()) == sorted(file.name for file in mirror.folder.iterdir())
+
+
+def test_with_no_network_a_missing_shard_is_reported_at_once(mirror, unplug):
+    fill_cache(mirror, but=min(mirror.folder.glob("*.safetensors")).name)
+    unplug()
+    with pytest.raises(SpecDecError, match="Check the network"):
+        specdec.load(NAME)
+
+
+def test_a_shard_that_the_hub_lacks_is_named(mirror):
+    shard = min(mirror.folder.glob("*.safetensors"))
+    shutil.move(shard, shard.with_suffix(".gone"))
+    with pytest.raises(SpecDecError, match=shard.name):
+        specdec.load(NAME)
+
+
+def test_an_unknown_name_is_not_blamed_on_the_network(mirror):
+    with pytest.raises(SpecDecError, match=r"HTTP 404.*Check the name"):
+        specdec.load("someone/else")
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_come(mirror):
+    edit(mirror.folder / "config.json", model_type="whisper")
+    with pytest.raises(SpecDecError, match="whisper"):
+        specdec.load(NAME)
+    assert not any("safetensors" in path for path in mirror.requests)

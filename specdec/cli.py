@@ -23,7 +23,7 @@ from specdec.config import Config, flatten
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError, unknown
 from specdec.sweeps.jobs import Sweep, run_job
-from specdec.tasks.dispatch import run_task
+from specdec.tasks.dispatch import check, run_task
 from specdec.usage import options, usage
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -67,6 +67,7 @@ def _run(composed: DictConfig, sweep: Sweep) -> None:
     if (config.drafter.path or "none").lower() == "none" and "decoding.block_size" not in overrides:
         config.decoding["block_size"] = None  # the experiment's, which has gone with its drafter
     if state.mode == RunMode.MULTIRUN:
+        check(config)  # a mistake that every job would make ends the sweep
         run_job(config, sweep, state.job.num, overrides)
     else:
         run_task(config)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from specdec.storage import replacing
 
@@ -21,7 +22,7 @@ _STYLE: Any = {
 }
 _MARKERS = "osD^vP*X"  # so that series differ in more than colour
 _COLUMNS = 3
-_WIDE_RANGE = 8  # numbers whose largest is this many times their smallest get a logarithmic axis
+_WIDE_RANGE = 12  # numbers whose largest is this many times their smallest get a logarithmic axis
 
 
 class Point(NamedTuple):
@@ -35,6 +36,7 @@ class Panel:
     x_title: str
     y_title: str
     series: Mapping[str, Sequence[Point]]
+    joined: bool = True  # by a line through each series
 
 
 def save_plot(file: Path, panels: Sequence[Panel]) -> None:
@@ -58,17 +60,19 @@ def save_plot(file: Path, panels: Sequence[Panel]) -> None:
 def _lines(axes: Axes, panel: Panel) -> list[Any]:
     handles = []
     for index, points in enumerate(panel.series.values()):
-        marker = _MARKERS[index % len(_MARKERS)]
-        [line] = axes.plot([point.x for point in points], [point.y for point in points], marker=marker, markersize=5)
+        style = _MARKERS[index % len(_MARKERS)] + ("-" if panel.joined and len(points) > 1 else "")
+        [line] = axes.plot([point.x for point in points], [point.y for point in points], style, markersize=5)
         handles.append(line)
         for x, y, label in points:
             place = {"xytext": (4, 4), "textcoords": "offset points"}
             axes.annotate(label, (float(x), y), fontsize=7, color=line.get_color(), **place)  # type: ignore[arg-type]
     places = sorted({float(point.x) for points in panel.series.values() for point in points})
-    if len(places) <= 10 and all(len(points) > 1 for points in panel.series.values()):  # a grid: mark its values
-        if places and places[0] > 0 and places[-1] >= _WIDE_RANGE * places[0]:
-            axes.set_xscale("log")
-            axes.minorticks_off()
+    if places[0] > 0 and places[-1] >= _WIDE_RANGE * places[0]:
+        axes.set_xscale("log")
+        axes.minorticks_off()
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.xaxis.set_major_formatter("{x:g}")
+    if len(places) <= 10 and all(place == float(f"{place:.4g}") for place in places):  # settings, not measurements
         axes.set_xticks(places, [f"{place:.4g}" for place in places])
     axes.grid(alpha=0.25)
     axes.margins(0.08)

@@ -1,74 +1,74 @@
-"""An evaluation's figures, as `report.json` holds them and as the table shows them."""
+"""An evaluation's figures, as tables show them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from specdec.evaluation.systems import title
+from specdec.evaluation.tables import Table, print_table
 
-from specdec.decoding.row import Row
-from specdec.evaluation.timing import Timed
+__all__ = ["COLUMNS", "FORMAT_VERSION", "describe", "figures_table", "footnotes", "print_table", "results", "titles"]
 
 FORMAT_VERSION = 1
-_SCORES = {"bleu": "BLEU", "rouge1": "R-1", "rouge2": "R-2", "rougeL": "R-L", "rougeLsum": "R-Lsum"}
+
+COLUMNS = {  # each figure's title and format
+    "ms_per_example": ("ms an\nexample", "{:,.1f}"),
+    "speed_up_vs_greedy": ("speed-up\nvs greedy", "{:.2f}×"),
+    "speed_up_vs_beam": ("speed-up\nvs beam", "{:.2f}×"),
+    "tokens_per_round": ("tokens\na round", "{:.2f}"),
+    "same_as_greedy": ("same as\ngreedy", "{:.1%}"),
+    "bleu": ("BLEU", "{:.2f}"),
+    "rouge1": ("R-1", "{:.2f}"),
+    "rouge2": ("R-2", "{:.2f}"),
+    "rougeL": ("R-L", "{:.2f}"),
+    "rougeLsum": ("R-Lsum", "{:.2f}"),
+    "p_value_vs_beam": ("p vs\nbeam", "{:.3f}"),
+    "bleu_vs_greedy": ("BLEU vs\ngreedy", "{:.2f}"),
+    "bleu_tokenised": ("tokenised\nBLEU", "{:.2f}"),
+    "bleu_compound_split": ("compound-\nsplit BLEU", "{:.2f}"),
+}
+_PAPER_SCORES = ("p_value_vs_beam", "bleu_vs_greedy", "bleu_tokenised", "bleu_compound_split")
+_EXPLANATIONS = {
+    "p_value_vs_beam": "p vs beam: paired bootstrap of sacreBLEU against beam search, two-sided.",
+    "bleu_compound_split": "Tokenised and compound-split BLEU are the paper's, and not comparable with sacreBLEU.",
+}
 
 
-def figures(timed: Timed[Row], greedy: list[Row]) -> dict[str, float]:
-    rows = timed.outputs
-    tokens, rounds = sum(len(row.tokens) for row in rows), sum(row.rounds for row in rows)
-    return {
-        "ms_per_example": 1000 * timed.seconds / len(rows),
-        "tokens_per_round": tokens / rounds,
-        "same_as_greedy": sum(row.tokens == other.tokens for row, other in zip(rows, greedy, strict=True)) / len(rows),
-        "tokens": tokens,
-        "rounds": rounds,
-        "drafted": sum(row.drafted for row in rows),
-        "accepted": sum(row.accepted for row in rows),
-    }
+def titles(report: Mapping[str, Any]) -> dict[str, str]:
+    options = report["settings"]["evaluation"]
+    return {name: title(name, options["num_beams"], options["beta"], options["tau"]) for name in report["systems"]}
 
 
-def print_report(report: dict[str, Any]) -> None:
-    systems, options = report["systems"], report["settings"]["evaluation"]
-    titles = {
-        "beam": f"beam {options['num_beams']}",
-        "specdec": "SpecDec strict",
-        "specdec_relaxed": f"SpecDec relaxed β={options['beta']} τ={options['tau']:g}",
-        "drafter_only": "drafter only",
-    }
-    baselines = [name for name in ("greedy", "beam") if name in systems]
-    scores = [name for name in _SCORES if any(name in system for system in systems.values())]
-    header = ["system", "ms an\nexample", *(f"speed-up\nvs {name}" for name in baselines)]
-    header += ["tokens\na round", "same as\ngreedy", *(_SCORES[name] for name in scores)]
-    rows = (
-        [
-            titles.get(name, name),
-            f"{system['ms_per_example']:,.1f}",
-            *(f"{systems[baseline]['ms_per_example'] / system['ms_per_example']:.2f}×" for baseline in baselines),
-            f"{system['tokens_per_round']:.2f}",
-            f"{system['same_as_greedy']:.0%}" if system["same_as_greedy"] == 1 else f"{system['same_as_greedy']:.1%}",
-            *(f"{system[score]:.2f}" for score in scores),
-        ]
-        for name, system in systems.items()
-    )
-    print_table(header, rows)
-    print(f"{report['examples']:,} examples; {describe(report['hardware'])}")
-    if report["signature"]:
-        print(report["signature"])
+def results(report: Mapping[str, Any], all_scores: bool) -> Table:
+    columns = [name for name in COLUMNS if all_scores or name not in _PAPER_SCORES]
+    systems = {shown: report["systems"][name] for name, shown in titles(report).items()}
+    return figures_table(systems, columns, footnotes(report))
+
+
+def figures_table(systems: Mapping[str, Mapping[str, Any]], columns: Iterable[str], notes: Sequence[str]) -> Table:
+    """A row for each system, under those `columns` that any of them has a figure for."""
+    columns = [name for name in dict.fromkeys(columns) if any(name in figures for figures in systems.values())]
+    rows = [[shown, *(_cell(name, figures.get(name)) for name in columns)] for shown, figures in systems.items()]
+    explanations = [_EXPLANATIONS[name] for name in columns if name in _EXPLANATIONS]
+    return Table(["system", *(COLUMNS[name][0] for name in columns)], rows, [*notes, *explanations])
+
+
+def _cell(name: str, figure: float | None) -> str:
+    if figure is None:
+        return ""
+    if name == "same_as_greedy":  # one example in thousands must not be rounded away
+        return "100%" if figure == 1 else COLUMNS[name][1].format(min(figure, 0.999))
+    return f"{figure:.2f}" if name == "ms_per_example" and figure < 10 else COLUMNS[name][1].format(figure)
+
+
+def footnotes(record: Mapping[str, Any]) -> list[str]:
+    ranks = f" on {record['ranks']} ranks" if record["ranks"] > 1 else ""
+    return [
+        f"{record['examples']:,} examples{ranks}; {describe(record['hardware'])}",
+        *filter(None, [record["signature"]]),
+    ]
 
 
 def describe(hardware: dict[str, Any]) -> str:
     if hardware["device"] != "cpu":
         return hardware["device"]
     return "{processor} ({instructions}), {threads} threads, {kernels} kernels".format(**hardware)
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Cells are text, never markup, and are never cut to fit a narrow terminal."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, title in enumerate(header):
-        table.add_column(Text(title), justify="right" if index else "left")
-    for row in rows:
-        table.add_row(*map(Text, row))
-    Console(width=200).print(table)

@@ -18,7 +18,7 @@ _CHOSEN_BY_SYSTEM = ("beta", "tau", "num_beams")
 class System:
     engine: Engine
     settings: Settings
-    verify: bool
+    verify: bool = True
 
     def __call__(self, sources: Sequence[list[int]]) -> list[Row]:
         return self.engine.generate(sources, self.settings, self.verify)
@@ -47,3 +47,13 @@ def system_settings(
             raise unknown("system", name, SYSTEMS)
         Settings.resolve(shared | own[name])
     return {name: shared | own[name] for name in SYSTEMS if name in names}
+
+
+def title(name: str, num_beams: int, beta: int, tau: float) -> str:
+    titles = {
+        "beam": f"beam {num_beams}",
+        "specdec": "SpecDec strict",
+        "specdec_relaxed": f"SpecDec relaxed β={beta} τ={tau:g}",
+        "drafter_only": "drafter only",
+    }
+    return titles.get(name, name)

@@ -26,7 +26,7 @@ class Table:
 
     @property
     def titles(self) -> list[str]:
-        return [re.sub(r"(?<=[./])\n", "", title).replace("\n", " ") for title in self.header]
+        return [re.sub(r"(?<=[./-])\n", "", title).replace("\n", " ") for title in self.header]
 
     def print(self) -> None:
         print_table(self.header, self.rows)

@@ -15,25 +15,31 @@ Output = TypeVar("Output")
 class Timed(Generic[Output]):
     outputs: list[Output] = field(default_factory=list)
     seconds: float = 0.0
+    each: list[float] = field(default_factory=list)  # for each input, an equal part of its turn's seconds
 
 
 def take_turns(
-    systems: Mapping[str, Callable[[Sequence[Input]], Sequence[Output]]], inputs: Sequence[Input], turn: int
+    systems: Mapping[str, Callable[[Sequence[Input]], Sequence[Output]]],
+    inputs: Sequence[Input],
+    turn: int,
+    hidden: bool = False,
 ) -> dict[str, Timed[Output]]:
     """Give every system `turn` inputs at a time, so that a slow spell of the machine falls on all alike.
 
     A system returns its outputs on the host, so its device has finished when the clock stops.
     """
     results: dict[str, Timed[Output]] = {name: Timed() for name in systems}
-    with progress("Decoding", len(inputs) * len(systems)) as advance:
-        for system in systems.values():
+    with progress("Decoding", len(inputs) * len(systems), hidden=hidden) as advance:
+        for system in systems.values() if inputs else ():
             system([min(inputs, key=len)])  # type: ignore[arg-type]
         for first in range(0, len(inputs), turn):
             share = inputs[first : first + turn]
             for name, system in systems.items():
                 begun = time.perf_counter()
                 outputs = system(share)
-                results[name].seconds += time.perf_counter() - begun
+                seconds = time.perf_counter() - begun
+                results[name].seconds += seconds
+                results[name].each += [seconds / len(share)] * len(share)
                 results[name].outputs += outputs
                 advance(len(share))
     return results

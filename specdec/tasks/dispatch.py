@@ -23,6 +23,7 @@ TASKS = {
     "train": "Train a verifier or a drafter, or resume its training.",
     "distill": "Have the verifier translate the training sources.",
     "export": "Write a model's folder from checkpoints.",
+    "dashboard": "Save a ready workspace in the W&B project (with logger=wandb).",
 }
 
 

@@ -1,0 +1,46 @@
+"""Memory, counted in the bytes of tensors. Unlike a process's size, that is the same from one run to the next."""
+
+import os
+from collections.abc import Callable
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+
+def weight_bytes(network: nn.Module) -> int:
+    """All that `network` holds, however its weights are packed. A tensor that is shared counts once."""
+    sizes: dict[int, int] = {}
+    seen: dict[int, object] = {}  # held, so that no id is used twice
+
+    def visit(value: object) -> None:
+        if id(value) in seen:
+            return
+        seen[id(value)] = value
+        if isinstance(value, Tensor):
+            sizes[id(value) if value.is_mkldnn else value.data_ptr()] = value.nbytes
+        elif isinstance(value, torch.ScriptObject):  # PyTorch's packed weights, which give back int8 or widened float16
+            weight = value.__getstate__()[0][0]  # type: ignore[index]
+            sizes[id(value)] = weight.numel() * (1 if weight.is_quantized else 2)
+        elif isinstance(value, nn.Module | dict | list | tuple):
+            parts = vars(value) if isinstance(value, nn.Module) else value
+            for part in parts.values() if isinstance(parts, dict) else parts:
+                visit(part)
+
+    visit(network)
+    return sum(sizes.values())
+
+
+def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
+    """The most that `work` has allocated at any one time: caches, activations and scores."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    assert profile is not None and profile.kineto_results is not None
+    changes = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate((event.nbytes() for event in sorted(changes, key=lambda event: event.start_ns())), initial=0))

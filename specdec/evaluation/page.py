@@ -1,0 +1,36 @@
+"""`report.html`: one file, with no script and nothing fetched. The template escapes all that it is given."""
+
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import jinja2
+
+from specdec.evaluation.phases import PHASES
+from specdec.evaluation.report import results, titles
+from specdec.evaluation.trace import MEANINGS, Piece
+
+
+class Shown(NamedTuple):
+    """An example that the page shows round by round."""
+
+    number: int
+    source: str
+    reference: str | None
+    outputs: dict[str, str]  # by system
+    traces: dict[str, list[list[Piece]]]
+
+
+def render(report: Mapping[str, Any], examples: Sequence[Shown]) -> str:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(files("specdec.evaluation").joinpath("page.html").read_text(encoding="utf-8"))
+    return template.render(
+        report=report,
+        table=results(report, all_scores=True),
+        titles=titles(report),
+        examples=examples,
+        meanings=MEANINGS,
+        phases=PHASES,
+    )

@@ -1,0 +1,80 @@
+"""Where the time goes: encode, draft, verify. The clocks cost time themselves, so this is a pass of its own."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from specdec.evaluation.systems import System
+
+PHASES = ("encode", "draft", "verify")
+
+
+def time_shares(system: System, sources: Sequence[list[int]]) -> dict[str, float]:
+    """Shares that sum to 1. Both models' encoders count as `encode`, and the loop's own work as `verify`."""
+    engine = system.engine
+    clock = _Clock(engine.verifier.device)
+
+    def timed_drafting(begin: Callable[..., Any]) -> Callable[..., Any]:
+        def begun(*arguments: Any, **options: Any) -> Any:
+            drafting = clock.timing("draft")(begin)(*arguments, **options)
+            wrappers.enter_context(_wrapped(drafting, "draft", clock.timing("draft")))
+            return drafting
+
+        return begun
+
+    with ExitStack() as wrappers:
+        for network in filter(None, (engine.verifier, getattr(engine.drafter, "network", None))):
+            wrappers.enter_context(_wrapped(network, "encode", clock.timing("encode")))
+        if engine.drafter is not None:
+            wrappers.enter_context(_wrapped(engine.drafter, "begin", timed_drafting))
+        clock.timing("verify" if system.verify else "draft")(system)(sources)
+    return {phase: seconds / sum(clock.seconds.values()) for phase, seconds in clock.seconds.items()}
+
+
+class _Clock:
+    """Charges each moment to the innermost phase under way: a drafter encodes in the middle of drafting."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+        self._phases: list[str] = []
+        self._since = 0.0
+
+    def timing(self, phase: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+        def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+            def timed(*arguments: Any, **options: Any) -> Any:
+                self._charge()
+                self._phases.append(phase)
+                try:
+                    return function(*arguments, **options)
+                finally:
+                    self._charge()
+                    self._phases.pop()
+
+            return timed
+
+        return wrap
+
+    def _charge(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        now = time.perf_counter()
+        if self._phases:
+            self.seconds[self._phases[-1]] += now - self._since
+        self._since = now
+
+
+@contextmanager
+def _wrapped(owner: object, method: str, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
+    own = vars(owner).get(method)
+    vars(owner)[method] = wrap(getattr(owner, method))
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(owner)[method]
+        else:
+            vars(owner)[method] = own

@@ -1,0 +1,53 @@
+"""What the rounds of an evaluation say about the drafter."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from statistics import quantiles
+from typing import Any
+
+from specdec.decoding.row import Row
+
+_LENGTH_BINS = 5
+
+
+def acceptance_by_position(rows: Sequence[Row]) -> list[dict[str, int]]:
+    """For each position of a block, in how many rounds it was drafted, reached (all before it kept), and kept."""
+    rounds = Counter((len(block), kept) for row in rows for block, kept in row.history)
+    return [
+        {
+            "drafted": sum(count for (size, _), count in rounds.items() if size > before),
+            "reached": sum(count for (size, kept), count in rounds.items() if size > before and kept >= before),
+            "kept": sum(count for (_, kept), count in rounds.items() if kept > before),
+        }
+        for before in range(max((size for size, _ in rounds), default=0))
+    ]
+
+
+def round_sizes(rows: Sequence[Row]) -> list[int]:
+    """How many rounds wrote one token, two tokens, and so on."""
+    sizes: Counter[int] = Counter()
+    for row in rows:
+        left = len(row.tokens)
+        for _, kept in row.history:
+            sizes[min(kept + 1, left)] += 1  # the verifier adds nothing to a block that ends the output
+            left -= kept + 1
+    return [sizes[size] for size in range(1, max(sizes, default=0) + 1)]
+
+
+def time_by_length(lengths: Sequence[int], seconds: Mapping[str, Sequence[float]]) -> list[dict[str, Any]]:
+    """Each system's time in bins of source length that hold about as many examples each."""
+    edges = quantiles(lengths, n=_LENGTH_BINS, method="inclusive") if len(lengths) > 1 else []
+    bins: dict[int, list[int]] = {}
+    for index, length in enumerate(lengths):
+        bins.setdefault(sum(length > edge for edge in edges), []).append(index)
+    return [
+        {
+            "shortest": min(lengths[index] for index in members),
+            "longest": max(lengths[index] for index in members),
+            "examples": len(members),
+            "ms_per_example": {
+                name: 1000 * sum(each[index] for index in members) / len(members) for name, each in seconds.items()
+            },
+        }
+        for _, members in sorted(bins.items())
+    ]

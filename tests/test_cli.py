@@ -1,0 +1,111 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from specdec import cli
+from specdec.tasks.dispatch import TASKS
+from tests.commands import EXAMPLES, on_pair, pair, read, run, succeed
+
+RUN = Path(__file__).resolve().parents[1] / "run.py"
+
+
+def program(*arguments, **options):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("experiment=toy_evl", "Did you mean 'toy_eval'?"),
+        ("experimnt=toy_eval", "Did you mean 'experiment'?"),
+        ("verifer.path=x", "Did you mean 'verifier.path'?"),
+        ("decoding.blocksize=3", "Did you mean 'decoding.block_size'?"),
+        ("+decoding.bta=2", "Did you mean 'beta'?"),
+        ("trainer.max_step=3", "Did you mean 'trainer.max_steps'?"),
+        ("task=evalute", "Did you mean 'evaluate'?"),
+        ("logger=wand", "Did you mean 'wandb'?"),
+        ("logger=wandb logger.projct=x", "Did you mean 'logger.project'?"),
+        ("sweep=beta_tao", "Did you mean 'beta_tau'?"),
+        ("-m decoding.blocksize=2,3", "Did you mean 'decoding.block_size'?"),
+        ("-m task=evalute seed=1,2", "Did you mean 'evaluate'?"),
+        ("toy_eval", "is not key=value"),
+        ("data.limit=[", "Cannot read 'data.limit=['"),
+        ("data.limit=many", "'many'"),
+        ("decoding.beta=1,2", "Add -m"),
+        ("decoding.beta=0", "at least 1"),
+        ("threads=0", "at least 1"),
+        ("--config-dir absent", "not found"),
+        ("", "Set verifier.path"),
+    ],
+)
+def test_a_mistake_gets_one_line_with_its_remedy(typed, advice, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stdout, stderr, error = run(capsys, *typed.split())
+    assert advice in error and "\n" not in error
+    assert (stdout, stderr) == ("", "")
+    assert "-m" in typed.split() or not list(tmp_path.iterdir())
+
+
+def test_the_message_is_all_that_the_program_prints(tmp_path):
+    done = program(RUN, "experiment=toy_evl", cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert done.stderr == "Unknown experiment 'toy_evl'. Did you mean 'toy_eval'?\n"
+
+
+def test_help_has_a_line_for_each_task_and_experiment_and_imports_nothing_slow():
+    done = program("-X", "importtime", RUN, "--help")
+    lines = dict(line.split(None, 1) for line in done.stdout.splitlines() if len(line.split()) > 2)
+    experiments = [file.stem for file in (cli.CONF / "experiment").glob("*.yaml")]
+    assert done.returncode == 0 and {*TASKS, *experiments} <= lines.keys()
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "specdec.cli" in imported and not imported & {"torch", "lightning", "wandb", "matplotlib", "transformers"}
+
+
+@pytest.mark.parametrize("name", ["Übersetzung (neu) [2]", "a, b", "it's", 'say "x"', "k=v #1", "日本語 {x}", "a\\b"])
+def test_paths_work_as_typed(name, capsys, tmp_path):
+    folder = shutil.copytree(pair(), tmp_path / name)
+    arguments = [f"verifier.path={folder}/verifier", f"drafter.path={folder}/drafter", "decoding.max_new_tokens=12"]
+    succeed(capsys, *arguments, f"input={folder}/test.src", f"output={folder}/{name}.txt")
+    assert (folder / f"{name}.txt").read_bytes() == (folder / "test.tgt").read_bytes()
+
+
+def test_a_prefix_keeps_its_spaces_and_punctuation(capsys):
+    shown = succeed(capsys, "decoding.prefix=übersetze, bitte: ", "--cfg", "job").stdout
+    assert OmegaConf.create(shown).decoding.prefix == "übersetze, bitte: "
+
+
+def test_results_go_to_standard_output_and_logs_to_standard_error(capsys, tmp_path):
+    stdout, stderr, _ = succeed(capsys, *on_pair(tmp_path), "task=generate", f"input={pair()}/test.src")
+    assert stdout == (pair() / "test.tgt").read_text(encoding="utf-8") and "Loaded" in stderr
+    stdout, stderr, _ = succeed(capsys, *on_pair(tmp_path))
+    assert "SpecDec strict" in stdout and "Loaded" not in stdout
+    assert "Loaded" in stderr and "SpecDec strict" not in stderr
+
+
+def test_dropping_the_drafter_drops_the_experiments_block_size_but_not_a_typed_one(capsys, tmp_path):
+    arguments = [*on_pair(tmp_path), "drafter.path=none"]
+    generate = [*arguments, "task=generate", f"input={pair()}/test.src"]
+    assert len(succeed(capsys, *generate).stdout.splitlines()) == EXAMPLES
+    assert "there is no drafter" in run(capsys, *generate, "decoding.block_size=3").error
+    assert "these do not run: specdec, specdec_relaxed, drafter_only" in succeed(capsys, *arguments).stderr
+    assert list(read(tmp_path / "report.json")["systems"]) == ["greedy", "beam"]
+
+
+def test_users_add_experiments_with_config_dir(capsys, tmp_path):
+    (tmp_path / "experiment").mkdir()
+    (tmp_path / "experiment" / "mine.yaml").write_text("# @package _global_\n# My own.\nname: mine\nseed: 7\n")
+    shown = succeed(capsys, "experiment=mine", "--config-dir", tmp_path, "threads=1", "--cfg", "job").stdout
+    assert OmegaConf.create(shown).seed == 7
+    assert "My own." in succeed(capsys, f"--config-dir={tmp_path}", "--help").stdout
+
+
+def test_an_installed_copy_finds_its_configs_inside_the_package(tmp_path):
+    package = shutil.copytree(RUN.parent / "specdec", tmp_path / "specdec", ignore=shutil.ignore_patterns("*.pyc"))
+    shutil.copytree(cli.CONF, package / "conf")  # as the wheel has it
+    code = "from specdec import cli; print(cli.CONF); cli.main()"
+    done = program("-c", code, "experiment=toy_eval", "--cfg", "job", cwd=tmp_path)
+    assert done.stdout.startswith(f"{package / 'conf'}\n") and "name: toy_eval" in done.stdout

@@ -32,7 +32,8 @@ def open_binary(path: Path) -> Iterator[BufferedIOBase]:
     except OSError as error:
         raise SpecDecError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     with file:
-        yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MARK) else file
+        start = file.peek(2)[:2]
+        yield gzip.GzipFile(fileobj=file) if start and GZIP_MARK.startswith(start) else file
 
 
 def read_chunk(stream: BufferedIOBase, name: str) -> bytes:

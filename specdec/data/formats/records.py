@@ -1,6 +1,7 @@
 """Records with a field for each side: JSON Lines and Parquet."""
 
 import json
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ class Parquet(_Records):
                     for row in batch.to_pylist():
                         number += 1
                         yield f"{file}, row {number},", row
-            except (pyarrow.ArrowException, OSError, EOFError, ValueError) as error:
+            except (pyarrow.ArrowException, OSError, EOFError, ValueError, zlib.error) as error:
                 raise SpecDecError(f"{file} is cut off or is not Parquet ({error}). Copy it again.") from error
 
 
@@ -62,7 +63,9 @@ def _objects(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
             try:
                 record = json.loads(line, strict=False)
             except (ValueError, RecursionError) as error:
-                raise SpecDecError(f"{place} is not JSON ({error}). Put one whole object on each line.") from error
+                raise SpecDecError(
+                    f"{place} is not JSON ({error}). Put one object on each line, in no array."
+                ) from error
             if not isinstance(record, dict):
                 raise SpecDecError(f"{place} is not a JSON object. Put one object on each line, in no array.")
             yield place, record

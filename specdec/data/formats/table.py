@@ -50,8 +50,12 @@ class Table(Split):
             return None
         for table in (self, *(Table(self.files, names) for names in _USUAL_NAMES)):
             for separator, rows in readings.items():
-                for number, cells in rows:
+                for above, (number, cells) in enumerate(rows):
                     if columns := table.positions(cells, f"{self.files[0]}, line {number},"):
+                        if above:
+                            log.info(
+                                "%s: the header is line %d, and what is above it is not read", self.files[0], number
+                            )
                         return separator, (number, cells), columns, len(cells)
         return None
 
@@ -70,9 +74,10 @@ class Table(Split):
                 raise SpecDecError(f"{file} has {width} columns. Set data.source and data.target to 1 to {width}.")
             return separator, (0, []), columns, width
         first = next(cells[:width] for _, cells in readings[separator] if _width(cells) == width)
-        if width > 2 or all(_LIKE_A_NAME.fullmatch(cell) for cell in first):
+        if width > 2 or not all(first) or all(_LIKE_A_NAME.fullmatch(cell) for cell in first):
             raise SpecDecError(
-                f"{self.lacking(str(file), 'columns', first)} If it has no header, set them to column numbers, from 1."
+                f"{self.lacking(str(file), 'columns', first)} If that row is a title, remove it. "
+                "If it is an example, set them to column numbers, from 1."
             )
         source, target = map(re.escape, self.sides)
         columns = [1, 0] if re.search(rf"(?<![a-z]){target}[-_]{source}(?![a-z])", file.name, re.I) else [0, 1]
@@ -110,7 +115,7 @@ def _rows(lines: Iterable[str], separator: str, quoted: bool, name: str) -> Iter
     try:
         for row in reader:
             cells = [cell.replace("\0", "\r").strip() for cell in row]
-            if any(cells):
+            if any(cells) and not (number == 1 and re.fullmatch("sep=.?", "".join(cells))):  # a hint for Excel
                 yield number, cells
             number = reader.line_num + 1
     except csv.Error as error:
@@ -134,10 +139,13 @@ def _quotes_are_syntax(lines: Iterable[str]) -> bool:
             if len(parts) > _LINES_A_CELL:
                 return False
             continue
-        row, parts = "\n".join(parts), []
-        cells = _QUOTED_CELL.findall(row)
+        row = "\n".join(parts)
+        cells, rest = _QUOTED_CELL.findall(row), _QUOTED_CELL.sub("", row)
+        if len(parts) > 1 and all(part.count("\t") == rest.count("\t") for part in parts):
+            return False  # each line is a whole row: this is speech that runs over several sentences
+        parts = []
         every_row &= bool(cells) or not row.strip()
         needless |= any(not re.search('[",\t\n]', cell[1:-1]) for cell in cells)
-        if '"' in _QUOTED_CELL.sub("", row) or (needless and not every_row):
+        if '"' in rest or (needless and not every_row):
             return False
     return not parts

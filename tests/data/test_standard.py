@@ -1,0 +1,195 @@
+"""Downloads, from a server on the loopback interface that stands in for every host."""
+
+import gzip
+import hashlib
+import io
+import tarfile
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from sacrebleu.dataset import DATASETS
+
+from specdec.config.data import DataConfig
+from specdec.data import download, standard
+from specdec.data.corpus import MissingSplitError
+from specdec.data.standard import open_split, published
+from specdec.tasks import corpora
+from tests.data import writers
+from tests.data.writers import PAIRS
+
+SIDES = ("en", "de")
+TRAIN = "wmt14-en-de/train"
+SHARDS = [f"/datasets/wmt/wmt14/resolve/main/de-en/train-0000{number}-of-00003.parquet" for number in range(3)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        if not self.path.startswith("/storage"):  # as the Hub does
+            return self.answer(302, {"Location": f"/storage{self.path}"})
+        content = server.files.get(self.path.removeprefix("/storage"))
+        start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and server.ranges else 0
+        server.starts.append(start)
+        if content is None or server.answers == 0:
+            return self.answer(404 if content is None else 503, {})
+        if start >= len(content):
+            return self.answer(416, {})
+        server.answers -= 1
+        headers = {"ETag": hashlib.sha256(content).hexdigest(), "Content-Length": len(content) - start}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        self.answer(206 if start else 200, headers)
+        self.wfile.write(content[start:][: server.bytes_an_answer])
+
+    def answer(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(autouse=True)
+def server(monkeypatch, tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files = dict(zip(SHARDS, map(writers.translations, (PAIRS[:2], PAIRS[2:3], PAIRS[3:])), strict=True))
+        server.starts, server.ranges, server.answers, server.bytes_an_answer = [], True, -1, None
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {"HF_ENDPOINT": server.url, "SPECDEC_CACHE": tmp_path / "cache", "no_proxy": "*"}.items():
+            monkeypatch.setenv(name, str(value))
+        for name in ("SPECDEC_OFFLINE", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setattr(standard, "_MULTI30K", server.url)
+        for name, _ in standard._SACREBLEU_SPLITS.values():
+            monkeypatch.setattr(DATASETS[name], "data", [f"{server.url}/{name}.tgz"])
+        monkeypatch.setattr(download, "_PAUSES", (0, 0))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def fetched(name=TRAIN, sides=SIDES, **options):
+    return list(open_split(name, sides, **options).pairs())
+
+
+def interrupt(server):
+    server.answers, server.bytes_an_answer = 1, 100
+    with pytest.raises(MissingSplitError, match="Run again to go on"):
+        fetched()
+    server.starts, server.answers, server.bytes_an_answer = [], -1, None
+
+
+def test_a_corpus_is_downloaded_once(server):
+    assert fetched() == PAIRS
+    assert fetched(sides=("de", "en")) == [pair[::-1] for pair in PAIRS]
+    assert server.starts == [0, 0, 0]
+
+
+def test_jobs_that_start_together_download_once(server):
+    with ThreadPoolExecutor(4) as pool:
+        assert [job.result() for job in [pool.submit(fetched) for _ in range(4)]] == [PAIRS] * 4
+    assert server.starts == [0, 0, 0]
+
+
+def test_a_connection_that_keeps_breaking_still_gets_there(server):
+    server.bytes_an_answer = 100
+    assert fetched() == PAIRS
+    assert server.starts[:4] == [0, 100, 200, 300]
+
+
+def test_the_next_run_goes_on_where_the_last_stopped(server):
+    interrupt(server)
+    assert fetched() == PAIRS
+    assert server.starts == [100, 0, 0]
+
+
+def test_a_server_without_ranges_starts_again(server):
+    interrupt(server)
+    server.ranges = False
+    assert fetched() == PAIRS
+
+
+def test_a_file_that_has_changed_is_not_spliced(server):
+    interrupt(server)
+    server.files[SHARDS[0]] = writers.translations(PAIRS[1:2])
+    assert fetched() == PAIRS[1:]
+    assert server.starts[:2] == [100, 0]
+
+
+def test_a_run_killed_after_the_last_byte_recovers(server, tmp_path):
+    interrupt(server)
+    [part] = tmp_path.rglob("*.part")
+    part.write_bytes(server.files[SHARDS[0]])
+    assert fetched() == PAIRS
+
+
+def test_a_page_in_place_of_the_file_is_not_kept(server):
+    right, server.files[SHARDS[0]] = server.files[SHARDS[0]], b"<html>Sign in</html>"
+    with pytest.raises(MissingSplitError, match="is another file"):
+        fetched()
+    server.files[SHARDS[0]] = right
+    assert fetched() == PAIRS
+
+
+@pytest.mark.parametrize("cause", ["404", "Connection refused", "SPECDEC_OFFLINE is set"])
+def test_a_failure_says_which_files_to_put_where(server, monkeypatch, tmp_path, cause):
+    files, server.files = server.files, {}
+    if cause == "Connection refused":
+        server.shutdown()
+        server.server_close()
+    elif cause != "404":
+        monkeypatch.setenv("SPECDEC_OFFLINE", "1")
+    with pytest.raises(MissingSplitError, match=cause) as failure:
+        fetched()
+    advice = str(failure.value).split("\n")[1:]
+    for url, place in zip(advice[::2], advice[1::2], strict=True):
+        file = tmp_path / place.removeprefix("    as ")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_bytes(files[url.strip().removeprefix(server.url)])
+    assert fetched() == PAIRS
+
+
+@pytest.mark.parametrize("by_environment", [False, True])
+def test_a_root_that_the_user_gave_is_only_read(server, monkeypatch, tmp_path, by_environment):
+    if by_environment:
+        monkeypatch.setenv("SPECDEC_DATA", str(tmp_path))
+    with pytest.raises(MissingSplitError, match="With neither set, it is downloaded"):
+        fetched(root=None if by_environment else tmp_path)
+    assert not server.starts
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_split_with_a_bundled_stand_in_is_not_downloaded(server):
+    name = "wmt14-en-de/newstest2014"
+    with pytest.raises(MissingSplitError):
+        corpora.split(DataConfig(test=name, samples={name: "news.en"}), "test")
+    assert not server.starts
+
+
+def test_multi30k_comes_as_gzipped_text(server):
+    for side, texts in writers.sides(PAIRS):
+        server.files[f"/test_2016_flickr.{side}.gz"] = gzip.compress(writers.lines(texts).encode())
+    assert fetched("multi30k/test2016") == PAIRS
+
+
+@pytest.mark.parametrize("name", standard._SACREBLEU_SPLITS)
+def test_a_test_set_comes_out_of_sacrebleus_archive_if_its_checksum_holds(server, monkeypatch, name):
+    test_set, languages = standard._SACREBLEU_SPLITS[name]
+    sides, archive = tuple(languages.split("-")), io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for file, side, (_, texts) in zip(published(name, sides), sides, writers.sides(PAIRS), strict=True):
+            assert name.split("/")[1] in file.member
+            assert file.member.endswith(f".{side}.sgm")
+            content, entry = writers.sgml_text("src", texts).encode(), tarfile.TarInfo(file.member)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    server.files[f"/{test_set}.tgz"] = archive.getvalue()
+    with pytest.raises(MissingSplitError, match="damaged"):
+        fetched(name, sides)
+    monkeypatch.setattr(DATASETS[test_set], "md5", [hashlib.md5(archive.getvalue()).hexdigest()])
+    assert fetched(name, sides) == PAIRS
+    assert server.starts == [0, 0]

@@ -49,10 +49,9 @@ def main() -> None:
             folder = Path(name)
             write_corpus(folder, islice(cycle(real), count), options.new_words)
             settings = [
-                "data=wmt14_ende",
+                "experiment=wmt14_ende_verifier",
                 f"data.train={folder / 'train'}",
                 f"data.valid={options.root.resolve() / VALID}",
-                "trainer.max_steps=1000",
                 f"output_dir={folder / 'output'}",
             ]
             prepare = measure("from specdec.cli import main; main()", ["task=prepare", *settings], folder)

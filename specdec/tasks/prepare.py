@@ -7,6 +7,7 @@ from specdec.data.prepared import Prepared, joint_vocabulary, prepare
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
 from specdec.models.loading import locate
+from specdec.pretrained import read_model
 from specdec.tasks import corpora, inputs
 
 
@@ -24,7 +25,8 @@ def vocabulary(config: Config) -> Tokenizer:
     model = inputs.verifier_path(config) if config.verifier.path else data.tokenizer
     if not model:
         return _subwords(data) if data.dictionary else joint_vocabulary(corpora.split(data, "train"), data.vocab_size)
-    tokenizer = read_tokenizer(locate(model))
+    path = locate(model)
+    tokenizer = read_model(path)[1] if path.is_file() else read_tokenizer(path)  # a folder's weights stay unread
     if tokenizer is None:
         raise SpecDecError(f"{model} has no tokenizer, and task={config.task} needs one. Put its files there.")
     if not data.dictionary:

@@ -19,7 +19,9 @@ def corpus(tmp_path_factory):
 
 
 def stream(corpus, count, start=0, step=1):
-    return [(batch["source"].tolist(), batch["seed"]) for batch in islice(batch_stream(corpus, 64, 0, start, step), count)]
+    return [
+        (batch["source"].tolist(), batch["seed"]) for batch in islice(batch_stream(corpus, 64, 0, start, step), count)
+    ]
 
 
 @pytest.mark.parametrize("tokens", [5, 64])

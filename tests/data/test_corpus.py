@@ -18,7 +18,9 @@ def test_a_split_may_be_named_by_one_of_its_files(tmp_path, write):
     assert read(files_in(tmp_path)[-1]) == PAIRS
 
 
-@pytest.mark.parametrize("names", [("SET.EN", "Set.De"), ("set.en.txt", "set.de.txt"), ("set.de-en.en", "set.de-en.de")])
+@pytest.mark.parametrize(
+    "names", [("SET.EN", "Set.De"), ("set.en.txt", "set.de.txt"), ("set.de-en.en", "set.de-en.de")]
+)
 def test_aligned_files_are_found_under_their_usual_names(tmp_path, names):
     folder = tmp_path / "Données [1] (a)"
     folder.mkdir()

@@ -37,4 +37,6 @@ for _ in parallel_map(abs, itertools.count(), 3):
     os.kill(os.getpid(), signal.SIGKILL)
 """
     # The workers hold the pipe open, so this returns only when they have gone.
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120).returncode == -signal.SIGKILL
+    assert (
+        subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120).returncode == -signal.SIGKILL
+    )

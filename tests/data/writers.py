@@ -77,7 +77,8 @@ def parquet(folder, pairs=PAIRS):
 
 def tmx(folder, pairs=PAIRS):
     units = (
-        f'<tu><tuv xml:lang="EN-GB"><seg>{escape(en)}</seg></tuv>\n<tuv xml:lang="de"><seg>{escape(de)}</seg></tuv></tu>'
+        f'<tu><tuv xml:lang="EN-GB"><seg>{escape(en)}</seg></tuv>\n'
+        f'<tuv xml:lang="de"><seg>{escape(de)}</seg></tuv></tu>'
         for en, de in pairs
     )
     save(folder / "set.tmx", f'<?xml version="1.0" encoding="UTF-8"?>\n<tmx><body>\n{lines(units)}</body></tmx>\n')

@@ -5,7 +5,10 @@ from specdec.config.data import DataConfig
 from specdec.data.prepared import Prepared
 from specdec.data.tokenizers import EOS, UNKNOWN
 from specdec.errors import SpecDecError
+from specdec.models.checkpoint import GenerationConfig
+from specdec.models.folder import write_folder
 from specdec.tasks import corpora, prepare
+from tests import tiny
 from tests.data import writers
 from tests.data.writers import PAIRS, files_in
 
@@ -30,8 +33,19 @@ def test_a_learned_vocabulary_gives_the_text_back_and_the_root_is_only_read(tmp_
 def test_a_models_tokenizer_is_used_in_place_of_a_learned_one(tmp_path, capsys):
     writers.tsv(tmp_path)
     learned = prepare.vocabulary(config(tmp_path, vocab_size=70))
-    corpus = prepared(config(tmp_path, tokenizer=str(learned.files[0].parent)), capsys, tmp_path)
+    write_folder(tmp_path / "model", tiny.network(), GenerationConfig(start=EOS, eos=[EOS]), learned.files, {})
+    corpus = prepared(config(tmp_path, tokenizer=str(tmp_path / "model")), capsys, tmp_path)
     assert [corpus.source[0]] == learned.encode([PAIRS[0][0]])
+
+
+def test_a_fairseq_verifier_brings_its_own_dictionary_and_refuses_another(tmp_path, shared):
+    settings = config(tmp_path)
+    settings.verifier.path = str(shared / "formats/fairseq-checkpoints/verifier.pt")
+    tokenizer = prepare.vocabulary(settings)
+    assert tokenizer.decode(tokenizer.encode(["A man sleeps."])[0]) == "A man sleeps."
+    settings.data.dictionary = str(shared / "formats/specdec-release/dict.en.txt")
+    with pytest.raises(SpecDecError, match="was not trained with"):
+        prepare.vocabulary(settings)
 
 
 def test_segmented_text_trains_in_pieces_and_is_scored_in_words(tmp_path, capsys):

@@ -57,6 +57,7 @@ class Workload:
 
 
 _ARTICLES = {"test": "cnndm/test.first200.jsonl", "valid": "cnndm/validation.first1000.jsonl"}
+_CAPTIONS = {"test": "multi30k/test2016", "valid": "multi30k/val"}
 _T5 = Workload(
     verifier="google-t5/t5-base",
     drafter="google-t5/t5-small",
@@ -79,6 +80,21 @@ WORKLOADS = {
         prefix="summarize: ",
         longest_source=512,
         sample=None,
+    ),
+    "t5-captions": replace(
+        _T5,
+        verifier="google-t5/t5-small",
+        drafter="outputs/t5_small_multi30k_drafter/model",
+        splits=_CAPTIONS,
+        sample=None,
+    ),
+    "multi30k": Workload(
+        "outputs/multi30k_ende_verifier/model",
+        "outputs/multi30k_ende_drafter/model",
+        _CAPTIONS,
+        ("en", "de"),
+        500,
+        beams=5,
     ),
     "bart": Workload("facebook/bart-large-cnn", "copy", _ARTICLES, ("article", "highlights"), examples=10, beams=4),
 }

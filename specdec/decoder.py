@@ -13,13 +13,17 @@ from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.huggingface_tokenizers import AutomaticTokenizer
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.drafters.base import Drafter
+from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
 from specdec.decoding.engine import Engine, drafter_for
 from specdec.decoding.row import FinishReason, Row
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.devices import find_device
 from specdec.models.loading import locate
+from specdec.models.state_drafter import StateStepper
+from specdec.models.state_folder import holds_state_drafter, read_state_drafter
 from specdec.models.transformer import Transformer
 from specdec.models.tuning import choose_kernels, choose_precision, tune
 from specdec.pretrained import read_model, vocabulary_mismatch
@@ -100,6 +104,9 @@ class Decoder:
             log.warning("Cut %d of %d sources to the model's %d tokens.", len(long), len(sources), limit)
         for index in long:
             ids = encoded_ids[index]
+            if self.engine.verifier.architecture.prompted:  # a prompt keeps its end, and leaves room for the output
+                encoded_ids[index] = ids[min(settings.max_new_tokens or limit, limit // 2) - limit :]
+                continue
             ends = [place for place in (-1, -2) if ids[place] in self.engine.generation.eos]
             closing = ids[ends[0] :] if ends else []  # EOS, and in mBART a language code after it
             encoded_ids[index] = ids[: limit - len(closing)] + closing
@@ -159,7 +166,8 @@ def load(
 
     verifier: a Hugging Face name or folder, a folder that specdec wrote, or a fairseq `.pt` file with its
         dictionary beside it.
-    drafter: `None` for plain decoding, "copy" to draft from the source, or a model with the same vocabulary.
+    drafter: `None` for plain decoding, "copy" to draft from the source, a model with the same vocabulary, or a
+        drafter that `experiment=adapt` trained for this verifier. "+copy" after a model adds copying to it.
     precision: "exact" is the checkpoint's own weights with float32 arithmetic. "int8", "float16" and
         "bfloat16" are faster, and may change the output.
     drafter_precision: the same choices, or "auto" for the fastest. Strict output never depends on it.
@@ -169,7 +177,10 @@ def load(
     precision = choose_precision(precision, kernels, place)
     drafter_precision = choose_precision(drafter_precision, kernels, place, for_drafter=True)
     path = locate(verifier)
-    drafter_path = None if drafter is None or drafter == "copy" else locate(drafter)
+    if holds_state_drafter(path):
+        raise SpecDecError(f"{verifier} is a drafter. Pass it as the drafter, beside its verifier.")
+    model, copies = split_drafter(drafter)
+    drafter_path = None if model is None else locate(model)
 
     checkpoint, tokenizer = read_model(path)
     if not isinstance(checkpoint.network, Transformer):
@@ -180,15 +191,31 @@ def load(
             "and writes tokenised text.",
             verifier,
         )
-    guesser: Drafter | None = CopyDrafter() if drafter == "copy" else None
-    if drafter_path is not None:
+    guesser: Drafter | None = None
+    if drafter_path is not None and holds_state_drafter(drafter_path):
+        reader = tune(read_state_drafter(drafter_path, checkpoint.network), place, drafter_precision, kernels)
+        guesser = StateDrafter(reader, checkpoint.network) if isinstance(reader, StateStepper) else HeadsDrafter(reader)
+    elif drafter_path is not None:
         small = read_model(drafter_path, needs_dictionary=False)
         if mismatch := vocabulary_mismatch(small, (checkpoint, tokenizer)):
             raise SpecDecError(
                 f"The drafter {drafter} has another vocabulary than the verifier {verifier}: {mismatch}. "
                 'Use a drafter that was made for this vocabulary, or "copy".'
             )
+        if small[0].network.architecture.prompted != checkpoint.network.architecture.prompted:
+            raise SpecDecError(f'Only one of {verifier} and {drafter} has an encoder. Use two of a kind, or "copy".')
         guesser = drafter_for(tune(small[0].network, place, drafter_precision, kernels))
+    if copies:
+        guesser = CopyDrafter() if guesser is None else CombinedDrafter(guesser)
     engine = Engine(tune(checkpoint.network, place, precision, kernels), checkpoint.generation, guesser)
     engine.calibrate()
     return Decoder(engine, tokenizer, kernels)
+
+
+def split_drafter(drafter: str | Path | None) -> tuple[str | Path | None, bool]:
+    """The model that `drafter` names, if any, and whether it asks for copying."""
+    if drafter == "copy":
+        return None, True
+    if isinstance(drafter, str) and drafter.endswith("+copy") and not Path(drafter).expanduser().exists():
+        return drafter.removesuffix("+copy"), True
+    return drafter, False

@@ -7,7 +7,7 @@ import torch
 
 from specdec.decoding.job import Job
 from specdec.decoding.row import Row
-from specdec.decoding.runner import seats_for
+from specdec.decoding.runner import prefill, seats_for
 from specdec.decoding.settings import Settings
 from specdec.models.transformer import Transformer
 
@@ -70,22 +70,22 @@ def run_beams(network: Transformer, waiting: list[Row], job: Job, settings: Sett
 
     for first in range(0, len(waiting), job.batch_size):
         searches = [_Search(row, settings, job.eos) for row in waiting[first : first + job.batch_size]]
+        prefill(network, past, {i * beams + n: s.row for i, s in enumerate(searches) for n in range(beams)})
         while searches:
             rows = [search.row for search in searches]
             if rows != sources.rows:
                 sources.seat(rows)
-            running = [(beam, search.row.limit) for search in searches for beam in search.running]
-            step = rows[0].rounds
-            past.lengths[:] = [step] * len(past.lengths)
-            last = network.pad([beam.tokens[-1:] or [job.start] for beam, _ in running])
+            running = [(search.row, beam) for search in searches for beam in search.running]
+            past.lengths[: len(running)] = [row.seen + len(beam.tokens) for row, beam in running]
+            last = network.pad([beam.tokens[-1:] or row.lead[-1:] for row, beam in running])
             scores = network.logits(network.decode(last, sources.memory, past)[:, 0]).log_softmax(-1)
-            past.lengths[:] = [step + 1] * len(past.lengths)
+            past.lengths[: len(running)] = [length + 1 for length in past.lengths[: len(running)]]
 
             if job.constraints.active:
-                job.constraints.apply(scores, ((i, beam.tokens, limit) for i, (beam, limit) in enumerate(running)))
+                job.constraints.apply(scores, ((i, row, beam.tokens) for i, (row, beam) in enumerate(running)))
             if job.constraints.generation.renormalise:
                 scores = scores.log_softmax(-1)
-            scores += torch.tensor([[beam.score] for beam, _ in running], device=scores.device)
+            scores += torch.tensor([[beam.score] for _, beam in running], device=scores.device)
             best, choices = (part.tolist() for part in scores.view(len(rows), -1).topk(candidates))
 
             origins = [

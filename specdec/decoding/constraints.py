@@ -31,7 +31,7 @@ class Constraints:
         if self.active:
             width = scores.shape[1]
             histories = (
-                (index * width + n, row.tokens + block[:n], row.limit)
+                (index * width + n, row, row.tokens + block[:n])
                 for index, (row, block) in enumerate(zip(rows, blocks, strict=True))
                 for n in range(len(block) + 1)
             )
@@ -41,22 +41,22 @@ class Constraints:
         """Change (rows, vocab) in place, for the position after each row's block."""
         if self.active:
             pairs = enumerate(zip(rows, blocks, strict=True))
-            self.apply(scores, ((index, row.tokens + block, row.limit) for index, (row, block) in pairs))
+            self.apply(scores, ((index, row, row.tokens + block) for index, (row, block) in pairs))
 
-    def apply(self, scores: Tensor, histories: Iterable[tuple[int, list[int], int]]) -> None:
-        """Change (positions, vocab) in place, given (position, new tokens before it, length limit) for each."""
+    def apply(self, scores: Tensor, histories: Iterable[tuple[int, Row, list[int]]]) -> None:
+        """Change (positions, vocab) in place, given (position, its row, the new tokens before it) for each."""
         penalty, vocab = self.settings.repetition_penalty, scores.shape[1]
         seen: list[int] = []  # these two index the flattened scores
         banned: list[int] = []
         forced: list[tuple[int, list[int]]] = []
-        for position, tokens, limit in histories:
-            history = [self.generation.start, *tokens]
-            if only := self._forced(len(tokens), limit):
+        for position, row, tokens in histories:
+            history = row.lead + tokens
+            if only := self._forced(len(tokens), row.limit):
                 forced.append((position, only))
                 continue
             if penalty != 1:
                 seen += [position * vocab + token for token in set(history)]
-            banned += [position * vocab + token for token in self._banned(history) if token < vocab]
+            banned += [position * vocab + token for token in self._banned(history, len(tokens)) if token < vocab]
 
         flat = scores.view(-1)
         if seen:
@@ -75,16 +75,16 @@ class Constraints:
             return generation.forced_last
         return [generation.forced_first] if written == 0 and generation.forced_first is not None else []
 
-    def _banned(self, history: list[int]) -> list[int]:
+    def _banned(self, history: list[int], written: int) -> list[int]:
         generation, end = self.generation, len(history)
         banned = [
             words[-1]
             for words in generation.banned
             if len(words) <= end and history[end - len(words) + 1 :] == words[:-1]
         ]
-        if end == 1:
+        if not written:
             banned += generation.banned_first
-        if end <= self.settings.min_new_tokens:
+        if written < self.settings.min_new_tokens:
             banned += generation.eos
         size = self.settings.no_repeat_ngram_size
         if size == 1:

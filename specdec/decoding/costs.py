@@ -88,6 +88,7 @@ def blank_memory(network: Decoding, rows: int) -> Cache:
 
 
 def _autoregressive_pass(network: Transformer, rows: int, width: int) -> Pass:
-    tokens, memory = network.pad([[0] * width] * rows), blank_memory(network, rows)
+    tokens = network.pad([[0] * width] * rows)
+    memory = None if network.encoder is None else blank_memory(network, rows)
     past = blank(network.new_cache(rows, width), 0, width)
     return lambda: network.logits(network.decode(tokens, memory, past))

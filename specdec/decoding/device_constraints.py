@@ -13,9 +13,10 @@ def constrain(constraints: Constraints, scores: Tensor, rows: list[Row], draft: 
     settings, generation, device = constraints.settings, constraints.generation, scores.device
     _, positions, vocab = scores.shape
     pairs = list(zip(rows, draft.blocks, strict=True))
-    history = upload_rows([[generation.start, *row.tokens, *block] for row, block in pairs], device)
+    history = upload_rows([[*row.lead, *row.tokens, *block] for row, block in pairs], device)
     columns = torch.arange(history.shape[1], device=device)
-    lead, before, size, limit = upload([[1, len(r.tokens), len(b), r.limit] for r, b in pairs], device).split(1, dim=1)
+    counts = [[len(row.lead), len(row.tokens), len(block), row.limit] for row, block in pairs]
+    lead, before, size, limit = upload(counts, device).split(1, dim=1)
     if draft.unread is not None:
         unread = draft.unread.gather(1, (columns - lead - before).clamp(0, draft.unread.shape[1] - 1))
         history = torch.where(history == UNREAD, unread, history)

@@ -73,9 +73,13 @@ class Engine:
 
         With no `max_new_tokens`, an output may be twice as long as its source, and `margin` tokens more.
         """
-        positions = self.verifier.architecture.max_positions
-        generous = settings.min_new_tokens + margin
-        rows = [Row(ids, min(settings.max_new_tokens or generous + 2 * len(ids), positions)) for ids in sources]
+        architecture, generation = self.verifier.architecture, settings.shape(self.generation)
+        rows = []
+        for ids in sources:
+            lead = ids if architecture.prompted else [generation.start]
+            stated = settings.max_new_tokens or (generation.total_length and max(1, generation.total_length - len(ids)))
+            limit = stated or settings.min_new_tokens + margin + 2 * len(ids)
+            rows.append(Row(ids, min(limit, architecture.max_positions - len(lead) + 1), lead))
         if settings.do_sample:
             for row, index in zip(rows, indices or range(len(rows)), strict=True):
                 row.random = np.random.default_rng(None if settings.seed is None else [settings.seed, index])
@@ -105,9 +109,7 @@ class Engine:
         job = self._job(waiting, settings)
         if not verify:
             if not isinstance(self.drafter, AutoregressiveDrafter | BlockDrafter):
-                raise SpecDecError(
-                    "Only a drafter with its own encoder can decode alone. Set drafter.path to one."
-                )
+                raise SpecDecError("Only a drafter with its own encoder can decode alone. Set drafter.path to one.")
             yield from run_unverified(self.drafter.begin(job), waiting, job)
         elif settings.num_beams > 1:
             yield from run_beams(self.verifier, waiting, job, settings)
@@ -117,7 +119,7 @@ class Engine:
             yield from run_rounds(self.verifier, self._blocks(job, settings), waiting, job)
 
     def _job(self, rows: list[Row], settings: Settings) -> Job:
-        longest_source, longest_target = max(len(row.source) for row in rows), max(row.limit for row in rows)
+        longest_source, longest_target = max(len(row.source) for row in rows), max(row.seen + row.limit for row in rows)
         batch_size = settings.batch_size or self._batch_size(longest_source + settings.num_beams * longest_target)
         if self.drafter is None:
             block = 0
@@ -130,7 +132,7 @@ class Engine:
             rule=_rule(settings, self.on_device),
             on_device=self.on_device,
             constraints=Constraints(settings, generation),
-            start=generation.start,
+            prompted=self.verifier.architecture.prompted,
             eos=frozenset(generation.eos),
             vocab_size=self.verifier.architecture.vocab_size,
             batch_size=min(batch_size, len(rows)),

@@ -14,7 +14,7 @@ from specdec.decoding.rules import Rule, Strict
 class Job:
     rule: Rule
     constraints: Constraints
-    start: int
+    prompted: bool  # the verifier is a decoder alone
     eos: frozenset[int]
     vocab_size: int  # the verifier's
     on_device: bool  # drafts stay there until the verdicts are read, so the host waits once a round
@@ -22,7 +22,7 @@ class Job:
     # The sizes that caches are allocated for.
     batch_size: int
     longest_source: int
-    longest_target: int
+    longest_target: int  # with its prompt
     largest_block: int
 
     @property

@@ -28,6 +28,7 @@ class States:
 class Row:
     source: list[int]
     limit: int  # on new tokens
+    lead: list[int] = field(default_factory=list)  # what the decoder reads first: the start token, or the prompt
     random: Generator | None = None  # its own stream, so that a sample does not depend on the batch
     tokens: list[int] = field(default_factory=list)
     finish_reason: FinishReason | None = None
@@ -37,6 +38,16 @@ class Row:
     history: list[tuple[list[int], int]] = field(default_factory=list)  # each round's block, and how much was kept
     relaxed: list[int] = field(default_factory=list)  # the places in `tokens` that only the relaxed rule let in
     states: States | None = None  # if anything wants them
+
+    @property
+    def latest(self) -> int:
+        """The token that the next round's pass begins with."""
+        return (self.tokens or self.lead)[-1]
+
+    @property
+    def seen(self) -> int:
+        """How many tokens stand before that one."""
+        return len(self.lead) + len(self.tokens) - 1
 
     def room(self, size: int) -> int:
         """How many of `size` tokens can be drafted: the verifier's own token must still fit after them."""

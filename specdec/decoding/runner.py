@@ -50,7 +50,21 @@ def seats_for(network: EncoderDecoder, job: Job, verifies: bool = False) -> Seat
         return memory
 
     longest = min(job.longest_source, network.architecture.max_positions)
-    return Seats(network.new_cache(job.batch_size, longest), encode)
+    return Seats(None if network.encoder is None else network.new_cache(job.batch_size, longest), encode)
+
+
+def prefill(network: Transformer, past: Cache, places: dict[int, Row]) -> None:
+    """Put each row's prompt, but for its last token, in its places in `past`. Alone, a prompt needs no padding."""
+    for row in {row: None for row in places.values() if len(row.lead) > 1}:
+        read = network.new_cache(1, len(row.lead) - 1)
+        network.decode(network.pad([known(network, row.lead[:-1])]), None, read)
+        read.lengths[0] = len(row.lead) - 1
+        for place in (place for place, seated in places.items() if seated is row):
+            past.put([place], read)
+
+
+def _newcomers(rows: list[Row], origins: list[int | None]) -> dict[int, Row]:
+    return {place: rows[place] for place, origin in enumerate(origins) if origin is None}
 
 
 def readable(network: EncoderDecoder, source: list[int]) -> list[int]:
@@ -67,23 +81,23 @@ class Verifier:
     """It has seen every token of a row but the last, so each pass reads that one and the block."""
 
     def __init__(self, network: Transformer, job: Job) -> None:
-        self.network, self.start = network, job.start
+        self.network = network
         self.seats = seats_for(network, job, verifies=True)
         # A short block is padded to its batch's longest.
         self.past = network.new_cache(job.batch_size, job.longest_target + job.largest_block)
 
     def seat(self, rows: list[Row]) -> None:
         if rows != self.seats.rows:
-            self.past.lengths[: len(self.seats.rows)] = [len(row.tokens) for row in self.seats.rows]
-            self.seats.seat(rows, self.past)
+            self.past.lengths[: len(self.seats.rows)] = [row.seen for row in self.seats.rows]
+            prefill(self.network, self.past, _newcomers(rows, self.seats.seat(rows, self.past)))
 
     def score(self, rows: list[Row], draft: Draft) -> Tensor:
         """(rows, block + 1, vocab): scores at each position of each block, and after it."""
         pairs = zip(rows, draft.blocks, strict=True)
-        tokens = self.network.pad([[row.tokens[-1] if row.tokens else self.start, *block] for row, block in pairs])
+        tokens = self.network.pad([[row.latest, *block] for row, block in pairs])
         if draft.unread is not None:
             tokens[:, 1:] = draft.unread
-        self.past.lengths[: len(rows)] = [len(row.tokens) for row in rows]  # this is the whole rollback
+        self.past.lengths[: len(rows)] = [row.seen for row in rows]  # this is the whole rollback
         hidden = self.network.decode(tokens, self.seats.memory, self.past)
         for index, row in enumerate(rows):
             if row.states:
@@ -95,7 +109,7 @@ class Follower:
     """A drafting network. It may have missed rounds, so it is fed whichever tokens its cache lacks."""
 
     def __init__(self, network: Transformer, job: Job) -> None:
-        self.network, self.start = network, job.start
+        self.network = network
         self.seats = seats_for(network, job)
         self.capacity = job.longest_target + job.largest_block
         self.past = network.new_cache(job.batch_size, self.capacity)
@@ -106,8 +120,11 @@ class Follower:
         network = self.network
         if rows != self.seats.rows:
             origins = self.seats.seat(rows, self.past)
-            self.cached = [[] if origin is None else self.cached[origin] for origin in origins]
-        sequences = [[self.start, *row.tokens, *block] for row, block in zip(rows, draft.blocks, strict=True)]
+            prefill(network, self.past, _newcomers(rows, origins))
+            self.cached = [
+                row.lead[:-1] if was is None else self.cached[was] for row, was in zip(rows, origins, strict=True)
+            ]
+        sequences = [[*row.lead, *row.tokens, *block] for row, block in zip(rows, draft.blocks, strict=True)]
         kept = list(map(_shared_prefix, self.cached, sequences))
         kept = within_capacity(kept, list(map(len, sequences)), self.capacity)
         new = [known(network, sequence[keep:]) for sequence, keep in zip(sequences, kept, strict=True)]

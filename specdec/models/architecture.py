@@ -7,6 +7,7 @@ from specdec.errors import SpecDecError, unknown
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 POSITIONS = ("sinusoidal", "sinusoidal_marian", "learned", "relative")
+_MAY_BE_ZERO = ("position_offset", "encoder_layers")
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Architecture:
     width: int = 512
     heads: int = 8
     feed_forward: int = 2048
-    encoder_layers: int = 6
+    encoder_layers: int = 6  # none in a decoder-only model, which reads its source as a prompt
     decoder_layers: int = 6
     head_width: int | None = None  # width / heads unless given
     decoder_heads: int | None = None  # as in the encoder unless given
@@ -66,7 +67,7 @@ class Architecture:
             value = getattr(self, field.name)
             if not isinstance(value, int | float if field.type is float else field.type):  # type: ignore[arg-type]
                 raise SpecDecError(f"model.{field.name} cannot be {value!r}. Give it a value of the right type.")
-            if field.type in (int, int | None) and value is not None and value < (field.name != "position_offset"):
+            if field.type in (int, int | None) and value is not None and value < (field.name not in _MAY_BE_ZERO):
                 raise SpecDecError(f"model.{field.name} is {value}. Make it a positive number.")
         if self.activation not in ACTIVATIONS:
             raise unknown("activation", self.activation, ACTIVATIONS)
@@ -78,6 +79,10 @@ class Architecture:
             raise SpecDecError("model.dropout and model.embedding_dropout must be at least 0 and below 1.")
         if self.positions == "relative" and (self.copy_source or self.positions_every_layer):
             raise SpecDecError("model.copy_source and model.positions_every_layer need absolute positions.")
+
+    @property
+    def prompted(self) -> bool:
+        return not self.encoder_layers
 
     @property
     def head_size(self) -> int:

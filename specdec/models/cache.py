@@ -38,10 +38,10 @@ class Cache:
 
     def put(self, rows: list[int], other: "Cache") -> None:
         """Overwrite `rows` with the rows of `other`."""
-        width = other.states.shape[4]
+        width = max(other.lengths)
         self.reserve(width)
         for index, row in enumerate(rows):
-            self.states[:, :, row, :, :width] = other.states[:, :, index]
+            self.states[:, :, row, :, :width] = other.states[:, :, index, :, :width]
             self.lengths[row] = other.lengths[index]
 
     def gather(self, origins: dict[int, int]) -> None:

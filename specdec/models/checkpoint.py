@@ -40,6 +40,7 @@ class GenerationConfig:
     banned: list[list[int]] = field(default_factory=list)  # sequences that are never completed
     banned_first: list[int] = field(default_factory=list)
     renormalise: bool = False  # beam search takes the softmax again after bans and penalties
+    total_length: int | None = None  # of a prompt and its output, unless max_new_tokens is given
     defaults: dict[str, Any] = field(default_factory=dict)
     beam_overrides: dict[str, Any] = field(default_factory=dict)  # the fields above that differ under beam search
     languages: dict[str, int] = field(default_factory=dict)  # the token of each code that can be asked for

@@ -14,7 +14,7 @@ from torch import Tensor
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import DEFAULTS, Checkpoint, GenerationConfig, Network, assemble, read_weights
-from specdec.models.families import bart, m2m100, marian, mbart, mt5, pegasus, t5
+from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5
 from specdec.models.families.weights import Renamer
 from specdec.storage import read_json, replacing
 
@@ -26,6 +26,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any], dict[str, Tensor]], tuple[Architec
     "m2m_100": m2m100.convert,
     "marian": marian.convert,
     "pegasus": pegasus.convert,
+    "gpt2": gpt2.convert,
 }
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
@@ -44,6 +45,7 @@ _UNSUPPORTED = {
     "sequence_bias": None,
     "stop_strings": None,
 }
+_UNSUPPORTED_WITH_PROMPTS = {"min_length": 0, "forced_bos_token_id": None}
 
 
 def check_family(config: dict[str, Any], name: str | Path) -> None:
@@ -73,7 +75,7 @@ def read_huggingface(folder: Path) -> Checkpoint:
     check_family(config, folder)
     architecture, take = _convert(folder, config, _read_shards(folder))
     try:
-        generation = _generation(folder, config)
+        generation = _generation(folder, config, architecture.prompted)
     except (TypeError, LookupError) as error:
         raise SpecDecError(f"The generation config in {folder} is damaged ({error}). Restore it.") from error
     return Checkpoint(assemble(architecture, take.ours, folder), generation, folder)
@@ -112,7 +114,7 @@ def _convert(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -
         return FAMILIES[config["model_type"]](config, {_bare(name): weight for name, weight in weights.items()})
     except KeyError as error:
         raise SpecDecError(
-            f"The checkpoint in {folder} lacks {error}. Use a whole encoder-decoder model, with its own config."
+            f"The checkpoint in {folder} lacks {error}. Use a whole model, with its own config."
         ) from error
     except (TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise SpecDecError(f"Cannot use the checkpoint in {folder}: {error}. Choose another.") from error
@@ -123,11 +125,11 @@ def _bare(name: str) -> str:
     return name.removeprefix("model.")
 
 
-def _generation(folder: Path, config: dict[str, Any]) -> GenerationConfig:
+def _generation(folder: Path, config: dict[str, Any], prompted: bool) -> GenerationConfig:
     file = folder / "generation_config.json"
     # Older checkpoints keep these options in config.json.
     options = {key: value for key, value in (read_json(file) if file.exists() else config).items() if value is not None}
-    for key, off in _UNSUPPORTED.items():
+    for key, off in (_UNSUPPORTED | _UNSUPPORTED_WITH_PROMPTS if prompted else _UNSUPPORTED).items():
         if options.get(key, off) not in (off, []):
             raise SpecDecError(
                 f"The generation config in {folder} sets {key}, which specdec does not implement. "
@@ -135,7 +137,7 @@ def _generation(folder: Path, config: dict[str, Any]) -> GenerationConfig:
             )
     defaults = {key: options[key] for key in DEFAULTS if key in options}
     for bound in ("max", "min"):
-        if options.get(f"{bound}_length"):  # these count the start token
+        if options.get(f"{bound}_length") and not prompted:  # these count the start token
             defaults.setdefault(f"{bound}_new_tokens", options[f"{bound}_length"] - 1)
 
     tokens = {key: value for key, value in config.items() if value is not None} | options
@@ -152,6 +154,7 @@ def _generation(folder: Path, config: dict[str, Any]) -> GenerationConfig:
         banned=banned + [[token] for token in options.get("suppress_tokens", [])],
         banned_first=options.get("begin_suppress_tokens", []),
         renormalise=options.get("renormalize_logits", False),
+        total_length=options.get("max_length") if prompted else None,
         defaults=defaults,
     )
 

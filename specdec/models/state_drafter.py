@@ -56,6 +56,10 @@ class StateReader(Decoding):
         self.register_buffer("deviation", torch.ones(shape.verifier_width))
         self.output = nn.Linear(shape.verifier_width, shape.shortlist).requires_grad_(False)
 
+    @property
+    def device(self) -> torch.device:
+        return self.mean.device
+
     @torch.no_grad()
     def borrow_output(self, verifier: Transformer) -> None:
         """Take the shortlist's rows of an untuned verifier's output layer, recast for standard units."""

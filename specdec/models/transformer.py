@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.cache import Cache
 from specdec.models.devices import upload, upload_rows
@@ -66,12 +67,14 @@ class EncoderDecoder(Decoding):
         width, depth = architecture.width, architecture.decoder_layers
 
         self.embedding = nn.Parameter(torch.empty(architecture.vocab_size, width))
-        self.encoder_input = Input(architecture)
-        self.encoder = Stack(architecture, architecture.encoder_layers, causal=False, cross=False)
-        # The cross-attention keys and values of all decoder layers, in one product.
-        self.memory = nn.Linear(width, depth * 2 * decoder.heads * decoder.head_size, architecture.bias)
+        self.encoder: Stack | None = None
+        if not architecture.prompted:
+            self.encoder_input = Input(architecture)
+            self.encoder = Stack(architecture, architecture.encoder_layers, causal=False, cross=False)
+            # The cross-attention keys and values of all decoder layers, in one product.
+            self.memory = nn.Linear(width, depth * 2 * decoder.heads * decoder.head_size, architecture.bias)
         self.decoder_input = Input(architecture)
-        self.decoder = Stack(decoder, depth, causal=architecture.block_size is None, cross=True)
+        self.decoder = Stack(decoder, depth, causal=architecture.block_size is None, cross=not architecture.prompted)
         self.output = nn.Linear(width, architecture.vocab_size, architecture.output_bias)
         self.tie_output()
 
@@ -107,6 +110,8 @@ class EncoderDecoder(Decoding):
 
     def encode(self, source: Tensor, lengths: list[int]) -> Cache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""
+        if self.encoder is None:
+            raise SpecDecError("This needs a model with an encoder. For a decoder-only one, use experiment=adapt.")
         encoded = self.encoder(self.encoder_input(self.embed(source), self.encoder_input.locate(source)), lengths)
         return self.decoder.remember(self.memory(encoded), lengths, encoded)
 

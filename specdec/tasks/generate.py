@@ -12,9 +12,10 @@ from specdec.console import progress
 from specdec.data.lines import arriving_lines, one_line, open_binary, read_lines
 from specdec.data.prepared import chunks
 from specdec.data.resumable import ResumableOutput
-from specdec.decoder import Decoder
+from specdec.decoder import Decoder, split_drafter
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
+from specdec.evaluation.trace import print_trace
 from specdec.models.loading import model_files
 from specdec.storage import digest, ensure_writable
 from specdec.tasks import inputs
@@ -36,7 +37,7 @@ def run(config: Config) -> None:
 
     with open_binary(source) if source else nullcontext(cast(BufferedIOBase, sys.stdin.buffer)) as stream:
         decoder = inputs.load_decoder(config)
-        lines = _Lines(decoder, decoder.engine.settings(config.decoding), str(source or "Standard input"))
+        lines = _Lines(decoder, decoder.engine.settings(config.decoding), str(source or "Standard input"), config.trace)
         total = lines.check(file) if file else None
         if target is None or direct:
             with target.open("wb") if target else nullcontext(sys.stdout.buffer) as output:
@@ -51,18 +52,18 @@ def run(config: Config) -> None:
 
 def _job(config: Config, file: Path) -> dict[str, object]:
     """Everything that the output depends on."""
-    models = (inputs.verifier_path(config), inputs.drafter_path(config))
-    verifier, drafter = (name if name in (None, "copy") else digest(model_files(str(name))) for name in models)
+    model, copies = split_drafter(inputs.drafter_path(config))
+    verifier, drafter = (name and digest(model_files(name)) for name in (inputs.verifier_path(config), model))
     relaxed = (config.decoding["beta"] or 1) > 1 or config.decoding["do_sample"]
     ignored = ("batch_size",) if relaxed else ("batch_size", "block_size")
     job = {f"decoding.{name}": value for name, value in config.decoding.items() if name not in ignored}
     job |= {"input": digest(file), "verifier.path": verifier, "precision": config.precision}
-    return job | {"drafter": [drafter, config.drafter_precision] if relaxed else None}
+    return job | {"drafter": [drafter, copies, config.drafter_precision] if relaxed else None}
 
 
 class _Lines:
-    def __init__(self, decoder: Decoder, settings: Settings, name: str) -> None:
-        self.decoder, self.settings, self.name = decoder, settings, name
+    def __init__(self, decoder: Decoder, settings: Settings, name: str, trace: bool) -> None:
+        self.decoder, self.settings, self.name, self.trace = decoder, settings, name, trace
         self.window = _BATCHES_A_WINDOW * (settings.batch_size or 32)
 
     def check(self, file: Path) -> int:
@@ -77,7 +78,7 @@ class _Lines:
     def answers(self, stream: BufferedIOBase, skip: int, total: int | None, quiet: bool) -> Iterator[str]:
         """Yield whole lines of output, in order, for the lines after the first `skip`."""
         engine, first = self.decoder.engine, 0
-        with progress("Lines", total, skip, hidden=quiet) as advance:
+        with progress("Lines", total, skip, hidden=quiet or self.trace) as advance:
             for arrived in arriving_lines(stream, self.name):
                 for window in chunks(((n, line) for n, line in enumerate(arrived, first) if n >= skip), self.window):
                     sources = self._encode(window)
@@ -85,6 +86,9 @@ class _Lines:
                     for batch in engine.rounds(rows, self.settings):
                         advance(sum(row.finish_reason is not None for row in batch))
                     advance(len(window) - len(rows))
+                    if self.trace and (tokenizer := self.decoder.tokenizer):
+                        for line, row in zip((line for n, line in window if n in sources), rows, strict=True):
+                            print_trace(line, row, tokenizer, engine.generation.eos)
                     texts = {n: self.decoder.result(row).text for n, row in zip(sources, rows, strict=True)}
                     yield "".join(f"{one_line(texts.get(n, ''))}\n" for n, _ in window)
                 first += len(arrived)

@@ -4,8 +4,10 @@ import logging
 from pathlib import Path
 
 from specdec.config import Config
-from specdec.decoder import Decoder, load
+from specdec.decoder import Decoder, load, split_drafter
 from specdec.errors import SpecDecError
+from specdec.models.devices import find_device
+from specdec.models.tuning import choose_kernels, choose_precision
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +23,16 @@ def drafter_path(config: Config) -> str | None:
     return None if not path or path.lower() == "none" else _trained(path, "drafter")
 
 
+def drafter_precision(config: Config) -> str:
+    """What `drafter_precision` means on this device."""
+    device = find_device(config.device)
+    return choose_precision(config.drafter_precision, choose_kernels(device), device, for_drafter=True)
+
+
 def _trained(path: str, role: str) -> str:
-    match Path(path).parts:
-        case ("outputs", experiment, "model") if not Path(path).exists():
+    model = Path(split_drafter(path)[0] or path)
+    match model.parts:
+        case ("outputs", experiment, "model") if not model.exists():
             raise SpecDecError(
                 f"There is no {role} in {path}. Train it with `python run.py experiment={experiment}`, "
                 f"or set {role}.path."

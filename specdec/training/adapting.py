@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -11,6 +12,7 @@ from lightning import LightningDataModule, LightningModule
 from torch import Tensor
 from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
 
+from specdec.console import progress
 from specdec.data.states import StateBatch, StateStore
 from specdec.errors import SpecDecError
 from specdec.models.state_drafter import BlockwiseHeads, StateReader, StateStepper
@@ -80,7 +82,8 @@ class AdaptModule(LightningModule):
         self.learning_rate, self.weight_decay, self.seconds = learning_rate, weight_decay, seconds
         self.register_buffer("embedding", verifier.embedding.detach(), persistent=False)
         self.spent, self.tokens = 0.0, 0  # over all runs so far
-        self._clock = 0.0
+        self.shows_progress = True
+        self._clock, self._bar = 0.0, ExitStack()
 
     @property
     def progress(self) -> float:
@@ -125,9 +128,15 @@ class AdaptModule(LightningModule):
 
     def on_train_start(self) -> None:
         self._clock = time.monotonic()
+        bar = progress("Training (seconds)", int(self.seconds), int(self.spent), hidden=not self.shows_progress)
+        self._advance = self._bar.enter_context(bar)
+
+    def on_train_end(self) -> None:
+        self._bar.close()
 
     def on_train_batch_start(self, batch: StateBatch, batch_idx: int) -> int | None:
         now = time.monotonic()
+        self._advance(int(self.spent + now - self._clock) - int(self.spent))
         self.spent, self._clock = self.spent + now - self._clock, now
         if self.progress >= 1 and self.global_step:
             self.trainer.should_stop = True

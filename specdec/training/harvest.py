@@ -35,7 +35,7 @@ def harvest(
             for batch in engine.rounds(rows, settings):
                 advance(sum(row.finish_reason is not None for row in batch))
             examples, used = [], store.bytes
-            for example in (_example(row, engine.generation.start) for row in rows):
+            for example in map(_example, rows):
                 used += 2 * (example.encoded.numel() + example.states.numel())
                 if full := used > space:
                     break
@@ -52,7 +52,7 @@ def _first_tokens(sources: Iterator[list[int]], tokens: float) -> Iterator[list[
             return
 
 
-def _example(row: Row, start: int) -> Example:
+def _example(row: Row) -> Example:
     assert row.states is not None
     states = torch.stack(row.states.target[: len(row.tokens)])
-    return Example(states[:0] if row.states.source is None else row.states.source, states, [start, *row.tokens])
+    return Example(states[:0] if row.states.source is None else row.states.source, states, [row.lead[-1], *row.tokens])

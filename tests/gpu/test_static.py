@@ -11,7 +11,6 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.engine import drafter_for
 from specdec.decoding.row import UNREAD, Draft, Row
 from specdec.decoding.settings import Settings
 from specdec.models.checkpoint import GenerationConfig
@@ -174,7 +173,7 @@ def test_bans_on_the_device_equal_those_on_the_host(seed):
     constraints = Constraints(settings, generation)
     blocks = [some(3, 1), some(3), some(3)]
     rows = [
-        Row([], len(tokens) + len(block) + pick.randint(1, 2), tokens=tokens)
+        Row([], len(tokens) + len(block) + pick.randint(1, 2), [EOS, *some(2)], tokens=tokens)
         for block in blocks
         for tokens in [some(7)]
     ]

@@ -17,48 +17,56 @@ class CopyDrafter:
     reads_states = False
 
     def begin(self, job: Job) -> "_Drafting":
-        return _Drafting(job.eos)
+        return _Drafting(job)
 
     def seconds(self, rows: int, size: int) -> float:
         return 0.0
 
 
 class _Drafting:
-    def __init__(self, eos: frozenset[int]) -> None:
-        self.eos = eos
-        self.cursors: dict[Row, Cursor] = {}
+    def __init__(self, job: Job) -> None:
+        self.eos, self.prompted = job.eos, job.prompted
+        self.cursors: dict[Row, _Cursor] = {}
 
     def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        self.cursors = {row: self.cursors.get(row) or Cursor(row.source) for row in rows}
+        self.cursors = {row: self.cursors.get(row) or _Cursor(row.source) for row in rows}
         blocks, confidence = [], []
         for row, size in zip(rows, sizes, strict=True):
-            start, matched = self.cursors[row].find(row.tokens)
-            block = until_eos(row.source[start : start + size], self.eos)
+            cursor, output = self.cursors[row], row.lead + row.tokens if self.prompted else row.tokens
+            if self.prompted:  # prompt and output are one text, which can repeat any part of itself
+                cursor.extend(output[len(cursor.source) :])
+            start, matched = cursor.find(output)
+            block = until_eos(cursor.source[start : start + size], self.eos)
             blocks.append(block)
             # Each token that is accepted makes the match one longer for the next.
             confidence.append([min(matched + n, _LONGEST_MATCH) / _LONGEST_MATCH for n in range(len(block))])
         return Draft(blocks, confidence)
 
 
-class Cursor:
+class _Cursor:
     """Follows one output through its source."""
 
     def __init__(self, source: list[int]) -> None:
-        self.source = source
+        self.source: list[int] = []
         self.after: defaultdict[int, list[int]] = defaultdict(list)  # the places that follow each token
-        for place, token in enumerate(source[:-1], 1):
-            self.after[token].append(place)
-        self.lead = 0  # source place minus output place, at the last match
+        self.shift = 0  # source place minus output place, at the last match
+        self.extend(source)
+
+    def extend(self, tokens: list[int]) -> None:
+        for token in tokens:
+            if self.source:
+                self.after[self.source[-1]].append(len(self.source))
+            self.source.append(token)
 
     def find(self, output: list[int]) -> tuple[int, int]:
         """Where to copy from, and how many tokens before that place match the end of `output`."""
-        expected = len(output) + self.lead
+        expected = len(output) + self.shift
         places = self.after.get(output[-1]) if output else None
         if not places:
             return expected, 0  # take it that the output has replaced as many tokens as it wrote
         # Of equal matches, the nearest to where the last one was heading.
         matched, _, place = max((self._match(output, place), -abs(place - expected), place) for place in places)
-        self.lead = place - len(output)
+        self.shift = place - len(output)
         return place, matched
 
     def _match(self, output: list[int], place: int) -> int:

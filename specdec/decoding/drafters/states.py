@@ -73,7 +73,7 @@ class _Stepping:
         kept = within_capacity(kept, lengths, self.capacity)
         spans = list(zip(rows, kept, lengths, strict=True))
         states = [torch.stack([network.mean, *_states(row).target][keep:end]) for row, keep, end in spans]
-        tokens = self.verifier.pad([[self.job.start, *row.tokens][keep:] for row, keep, _ in spans])
+        tokens = self.verifier.pad([[row.lead[-1], *row.tokens][keep:] for row, keep, _ in spans])
 
         self.past.lengths[: len(rows)] = kept
         inputs = network.standard(pad_sequence(states, batch_first=True))

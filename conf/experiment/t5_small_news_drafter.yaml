@@ -1,0 +1,15 @@
+# @package _global_
+# Train a drafter for t5-small on English news and speech in 90 minutes; task=evaluate then tests it.
+defaults:
+  - t5_small_multi30k_drafter
+  - _self_
+
+name: t5_small_news_drafter
+data:
+  valid: wmt14-en-de/newstest2013
+  test: wmt14-en-de/newstest2014
+adapt:
+  sources: [wmt14-en-de/other-years/*.en, ende-train/*.en]
+  disk_gigabytes: 20
+trainer:
+  max_time: "00:01:30:00"

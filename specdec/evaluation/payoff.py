@@ -1,0 +1,72 @@
+"""Whether a drafter pays: its speed-up over plain decoding, one source at a time."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from specdec.decoding.engine import Engine
+from specdec.decoding.row import Row
+from specdec.evaluation.systems import System
+from specdec.evaluation.tables import print_table
+from specdec.evaluation.timing import Timed, take_turns
+
+_WORTHWHILE = 1.05  # less than this is within the noise of a short measurement
+
+
+@dataclass(frozen=True)
+class Payoff:
+    plain: Timed[Row]
+    auto: Timed[Row]
+    fixed: Timed[Row]
+    block_size: int
+
+    @property
+    def speed_up(self) -> float:
+        return self.plain.seconds / self.auto.seconds
+
+    @property
+    def tokens_per_round(self) -> float:
+        return _tokens_per_round(self.fixed)
+
+
+def measure_payoff(
+    engine: Engine, given: Mapping[str, Any], sources: list[list[int]], block_size: int, seconds: float
+) -> Payoff:
+    """On as many of `sources` as take about `seconds`."""
+    sizes = {"plain": 0, "auto": "auto", "fixed": block_size}
+    systems = {
+        name: System(engine, engine.settings({**given, "batch_size": 1, "block_size": size}), True)
+        for name, size in sizes.items()
+    }
+    begun = time.perf_counter()
+    systems["plain"](sources[:2])
+    count = max(2, int(seconds / (time.perf_counter() - begun) * 2 / len(systems)))
+    return Payoff(**take_turns(systems, sources[:count], 4), block_size=block_size)
+
+
+def print_payoff(payoff: Payoff) -> None:
+    plain = payoff.plain
+    systems = {"plain": plain, "drafted, auto": payoff.auto, f"drafted, blocks of {payoff.block_size}": payoff.fixed}
+    rows = (
+        [
+            name,
+            f"{1000 * timed.seconds / len(timed.outputs):,.1f}",
+            f"{plain.seconds / timed.seconds:.2f}×",
+            f"{_tokens_per_round(timed):.2f}",
+            str(sum(ours.tokens == theirs.tokens for ours, theirs in zip(timed.outputs, plain.outputs, strict=True))),
+        ]
+        for name, timed in systems.items()
+    )
+    print_table(["decoding", "ms a source", "speed-up", "tokens a round", f"same, of {len(plain.outputs)}"], rows)
+    if payoff.speed_up >= _WORTHWHILE:
+        print(f"On held-out sources this drafter makes decoding {payoff.speed_up:.2f}× as fast.")
+    else:
+        print(
+            f"This drafter does not pay here: {payoff.speed_up:.2f}× on held-out sources. "
+            "Decode without it, or train one with more sources and a longer trainer.max_time."
+        )
+
+
+def _tokens_per_round(timed: Timed[Row]) -> float:
+    return sum(len(row.tokens) for row in timed.outputs) / sum(row.rounds for row in timed.outputs)

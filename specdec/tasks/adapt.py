@@ -1,0 +1,202 @@
+"""`task=adapt`: from a verifier and a file of sources to a drafter that reads its states, in a stated time."""
+
+import logging
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch.loggers import Logger
+
+from specdec.config import Config, flatten
+from specdec.data.lines import read_lines
+from specdec.data.prepared import chunks
+from specdec.data.recombination import InMemory, recombine
+from specdec.data.states import StateStore
+from specdec.decoder import Decoder, load
+from specdec.decoding.settings import Settings
+from specdec.errors import SpecDecError
+from specdec.evaluation.payoff import measure_payoff, print_payoff
+from specdec.models.loading import locate, model_files, read_checkpoint
+from specdec.models.state_drafter import KINDS, Shape
+from specdec.models.state_folder import write_state_drafter
+from specdec.models.transformer import Transformer
+from specdec.ranks import Ranks
+from specdec.storage import digest
+from specdec.tasks import corpora, inputs
+from specdec.tracking import log_model
+from specdec.training.adapting import AdaptModule, Objective, StoredStates, choose_shortlist, fit_to_verifier
+from specdec.training.fitting import check_schedule, fit, make_trainer
+from specdec.training.harvest import harvest
+from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
+
+log = logging.getLogger(__name__)
+
+_MOST_SOURCES = 2_000_000  # drawn from a larger input
+_FEWEST_SOURCES = 10
+_MEASURING_SHARE, _MEASURING_SECONDS = 0.03, 60
+_STARTING_SECONDS = 20  # for imports, and for loading the verifier three times
+_STEPS = 10**9  # the clock ends the run, unless trainer.max_steps does first
+_SHAPING = (
+    *("seed", "adapt.", "optimisation.learning_rate", "optimisation.weight_decay", "data.batch_tokens"),
+    *(
+        "trainer.max_time",
+        "trainer.max_steps",
+        "decoding.prefix",
+        "decoding.source_language",
+        "decoding.target_language",
+    ),
+)
+
+
+def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
+    options, output_dir = config.adapt, Path(config.output_dir).expanduser()
+    seconds = _check(config)
+    measuring = min(_MEASURING_SHARE * seconds, _MEASURING_SECONDS)
+    working = max(seconds - measuring - _STARTING_SECONDS, seconds / 2)
+    name, files = inputs.verifier_path(config), _files(config)
+    held_out, sources = _sources(files, options.held_out, config.seed)
+    recipe = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(_SHAPING)}
+    recipe |= {"input (content)": digest(files), "verifier.path (content)": digest(model_files(name))}
+
+    with claim(output_dir, recipe, work=["states"]):
+        store = _generate(config, sources, output_dir / "states", options.generation_share * working)
+        verifier = read_checkpoint(locate(name)).network
+        assert isinstance(verifier, Transformer)
+        module = _train(config, verifier, store, max(working - store.summary.seconds, working / 4), make_logger)
+        provenance = {"recipe": recipe, "updates": module.global_step, "trained_tokens": module.tokens}
+        provenance |= {"training_seconds": module.spent, "states": asdict(store.summary)}
+        folder = output_dir / MODEL_FOLDER
+        write_state_drafter(folder, module.network, verifier, name, provenance)
+    log_model(module.logger, folder)
+    sizes = [
+        sum(w.numel() for w in weights) for weights in (module.network.own_weights().values(), verifier.parameters())
+    ]
+    print(f"{folder}: {sizes[0]:,} weights, {sizes[0] / sizes[1]:.1%} of the verifier's")
+
+    decoder = load(
+        name, folder, device=config.device, precision=config.precision, drafter_precision=config.drafter_precision
+    )
+    given = config.decoding | {"truncate": True}
+    held_out_ids = decoder.encode(held_out, decoder.engine.settings(given))
+    payoff = measure_payoff(decoder.engine, given, held_out_ids, options.block_size, measuring)
+    print_payoff(payoff)
+    scores = {"speed_up": payoff.speed_up, "tokens_per_round": payoff.tokens_per_round}
+    if module.logger:
+        module.logger.log_metrics({f"valid/{key}": value for key, value in scores.items()}, module.global_step)
+        module.logger.finalize("success")
+    return scores
+
+
+def _check(config: Config) -> float:
+    """Refuse bad settings before the long work. Returns the seconds that the whole run has."""
+    options, trainer, settings = config.adapt, config.trainer, Settings.resolve(config.decoding)
+    _shape(config, shortlist=1 if options.shortlist is None else options.shortlist, verifier_width=1)
+    Objective(options.regression, options.temperature, options.own_states)
+    check_schedule(trainer | {"max_steps": trainer["max_steps"] or _STEPS}, config.checkpoint_every)
+    if settings.do_sample or settings.num_beams > 1 or settings.beta > 1:
+        raise SpecDecError("adapt learns and measures greedy decoding. Drop do_sample, num_beams and beta for it.")
+    if trainer["devices"] != 1 or (trainer["num_nodes"] or 1) > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
+        raise SpecDecError("adapt trains on one device, a batch an update. Drop trainer.devices and the like.")
+    if (
+        not 0 < options.generation_share < 1
+        or options.recombined < 0
+        or min(options.disk_gigabytes, options.held_out) <= 0
+    ):
+        raise SpecDecError(
+            "adapt needs a generation_share between 0 and 1, recombined of 0 or more, "
+            "and disk_gigabytes and held_out above 0."
+        )
+    parts = re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", str(trainer["max_time"]))
+    seconds = sum(int(n) * unit for n, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)) if parts else 0
+    if not seconds:
+        raise SpecDecError(f"trainer.max_time must be DD:HH:MM:SS, as in 00:00:30:00, not {trainer['max_time']!r}.")
+    return seconds
+
+
+def _files(config: Config) -> list[Path]:
+    if config.input:
+        return [Path(config.input).expanduser()]
+    if not config.adapt.sources:
+        raise SpecDecError("adapt needs text like that which the model will be given. Set input to a file of it.")
+    return [file for pattern in config.adapt.sources for file in corpora.matching(config.data, pattern)]
+
+
+def _sources(files: list[Path], held_out: int, seed: int) -> tuple[list[str], list[str]]:
+    """Those held out and the rest: a shuffled sample of the lines, with no blank and no repeat."""
+    generator, sample = random.Random(seed), list[str]()
+    for count, line in enumerate(line for file in files for line in read_lines(file) if line.strip()):
+        if count < _MOST_SOURCES:
+            sample.append(line)
+        elif (place := generator.randint(0, count)) < _MOST_SOURCES:
+            sample[place] = line
+    sample = list(dict.fromkeys(sample))
+    if len(sample) < _FEWEST_SOURCES:
+        raise SpecDecError(f"{files[0]} has {len(sample)} different sources. A useful drafter takes thousands.")
+    generator.shuffle(sample)
+    held_out = min(held_out, len(sample) // 10)
+    return sample[:held_out], sample[held_out:]
+
+
+def _generate(config: Config, texts: list[str], folder: Path, seconds: float) -> StateStore:
+    # These states only teach the drafter, so the verifier may run as loosely as a drafter does.
+    decoder = load(inputs.verifier_path(config), device=config.device, precision=inputs.drafter_precision(config))
+    store = StateStore(folder, decoder.engine.verifier.architecture.width)
+    settings = decoder.engine.settings(config.decoding | {"truncate": True, "block_size": 0, "batch_size": None})
+    sources = _encoded(decoder, settings, texts, config.adapt.recombined, config.seed)
+    harvest(decoder.engine, settings, sources, store, seconds, config.adapt.disk_gigabytes * 1e9)
+    summary = store.summary
+    if summary.tokens - summary.examples < 2:
+        raise SpecDecError(f"adapt.disk_gigabytes leaves no room for any output. Raise it, and delete {folder}.")
+    log.info(
+        "%s outputs for %s real sources: %s tokens, %.2f GB of states in %s",
+        *(f"{count:,}" for count in (summary.examples, len(texts), summary.tokens - summary.examples)),
+        store.bytes / 1e9,
+        folder,
+    )
+    return store
+
+
+def _encoded(decoder: Decoder, settings: Settings, texts: list[str], extra: float, seed: int) -> Iterator[list[int]]:
+    seen: dict[tuple[int, ...], None] = {}
+    for chunk in chunks(texts, 1000):
+        for source in decoder.encode(chunk, settings):
+            seen[tuple(source)] = None
+            yield source
+    longest = max(map(len, seen))
+    for source in recombine(InMemory(seen), round(extra * len(texts)), seed):
+        if len(source) <= longest and tuple(source) not in seen:
+            yield source
+
+
+def _shape(config: Config, **measured: Any) -> Shape:
+    chosen = {key: value for key, value in asdict(config.adapt).items() if key in {f.name for f in fields(Shape)}}
+    return Shape(**chosen | measured)
+
+
+def _train(
+    config: Config, verifier: Transformer, store: StateStore, seconds: float, make_logger: Callable[[], Logger]
+) -> AdaptModule:
+    options, rates = config.adapt, config.optimisation
+    shortlist = choose_shortlist(store.token_counts(verifier.architecture.vocab_size), options.shortlist)
+    cross = verifier.encoder is not None
+    shape = _shape(config, shortlist=len(shortlist), verifier_width=verifier.architecture.width, cross=cross)
+    torch.manual_seed(config.seed)
+    network = KINDS[shape.kind](shape)
+    fit_to_verifier(network, shortlist, verifier, store)
+    objective = Objective(options.regression, options.temperature, options.own_states)
+    module = AdaptModule(network, verifier, objective, rates.learning_rate, rates.weight_decay, seconds)
+    module.shows_progress = config.trainer["enable_progress_bar"]
+
+    last = SaveLast(Path(config.output_dir).expanduser() / CHECKPOINT_FILE, config.checkpoint_every)
+    own = {"max_steps": config.trainer["max_steps"] or _STEPS, "max_time": None, "enable_progress_bar": False}
+    gpus = (0,) if config.trainer["accelerator"] != "cpu" and torch.cuda.is_available() else ()
+    trainer = make_trainer(config.trainer | own, Ranks(devices=gpus), make_logger(), last)
+    begun = time.monotonic()
+    fit(trainer, module, StoredStates(store, config.data.batch_tokens, config.seed), last.file)
+    log.info("Trained for %.0f s, to %s updates in all", time.monotonic() - begun, f"{trainer.global_step:,}")
+    return module

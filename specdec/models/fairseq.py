@@ -27,7 +27,7 @@ _GENERATION = GenerationConfig(
     defaults={"max_new_tokens": 200, "early_stopping": True},
 )
 _SINUSOIDS = 4096  # no table is stored, and options often give a million for "no limit"
-_NOT_WEIGHTS = re.compile(r".*\.(version|_float_tensor)|classification_heads\..*")
+_NOT_WEIGHTS = re.compile(r".*\.(version|_float_tensor)|(classification_heads|decoder\.embed_length)\..*")
 _UNSUPPORTED = ("no_token_positional_embeddings", "cross_self_attention", "no_cross_attention")
 
 
@@ -98,7 +98,7 @@ def _convert(options: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archi
         "decoder.output_projection.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
     )
     vocab_size, width = take.ours["embedding"].shape
-    drafter = str(options.get("arch")).startswith("block")
+    drafter = str(options.get("arch")).startswith("block") or "decoder.copy_attn.weight" in weights
     learned = "encoder.embed_positions.weight" in weights
     if learned:
         tables = [f"{side}.embed_positions.weight" for side in ("encoder", "decoder")]
@@ -124,7 +124,7 @@ def _convert(options: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archi
         embedding_norm="encoder.layernorm_embedding.weight" in weights,
         tied_output=tied,
         block_size=options["block_size"] if drafter else None,
-        copy_source=drafter and "decoder.copy_attn.weight" in weights and bool(options.get("src_embedding_copy")),
+        copy_source="decoder.copy_attn.weight" in weights and bool(options.get("src_embedding_copy")),
         positions_every_layer=drafter,
     )
     bart.take_stacks(take, architecture)

@@ -14,8 +14,8 @@ import torch
 from specdec.errors import SpecDecError
 
 # What training leaves beside the weights: options, meters and their numbers. Each is replaced by a `_Husk`.
-_RECORDS = ("argparse.", "omegaconf.", "fairseq.", "numpy.", "typing.", "collections.defaultdict")
-_TYPES = {"dict": "dict", "list": "list", "tuple": "tuple", "float": "float", "bool": "bool", "object": "object"}
+_RECORDS = ("argparse.", "omegaconf.", "fairseq.", "numpy.", "typing.", "pathlib.PosixPath", "collections.defaultdict")
+_TYPES = {name: name for name in ("dict", "list", "tuple", "float", "bool", "object", "type")}
 _TYPES |= {"long": "int", "unicode": "str"}  # as protocol 2 spells them -> as PyTorch looks them up
 _PYTORCHS_OWN = ("torch.", "collections.OrderedDict", "collections.Counter", "_codecs.encode", "__builtin__.set")
 _LEGACY_PICKLES = 4  # before PyTorch 1.6: a magic number, a version, the system's sizes, and the content

@@ -12,6 +12,7 @@ import types
 import pytest
 import tokenizers
 import torch
+from omegaconf import OmegaConf
 
 import specdec
 from specdec import SpecDecError
@@ -126,7 +127,7 @@ def test_beam_search_alone_bans_padding_and_an_empty_output(tmp_path):
     assert 1 not in out.token_ids and out.token_ids[0] != 2 and out.token_ids[-1] == 2
 
 
-@pytest.mark.parametrize("layout", ["args", "namespace", "groups"])
+@pytest.mark.parametrize("layout", ["args", "namespace", "groups", "omegaconf"])
 def test_options_are_found_in_every_layout(tmp_path, layout):
     flat = {key: value for key, value in OPTIONS.items() if "heads" not in key}
     stacks = {"encoder": {"attention_heads": 2}, "decoder": {"attention_heads": 3}}
@@ -134,6 +135,7 @@ def test_options_are_found_in_every_layout(tmp_path, layout):
         "args": {"args": argparse.Namespace(**OPTIONS), "cfg": {"model": OPTIONS | {"activation_fn": "relu"}}},
         "namespace": {"args": None, "cfg": {"model": argparse.Namespace(**OPTIONS)}},
         "groups": {"cfg": {"model": flat | stacks}},
+        "omegaconf": {"cfg": OmegaConf.create({"model": flat | stacks, "task": {"data": tmp_path, "lr": [0.1]}})},
     }
     assert_decodes_as(write_checkpoint(tmp_path, **content[layout]), tiny.huggingface_model("bart"))
 

@@ -8,6 +8,7 @@ from contextlib import chdir, contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import torch
 
 from specdec import cli
@@ -34,11 +35,11 @@ def refusal(folder, *arguments):
 
 
 @contextmanager
-def started(folder, *arguments, **environment):
+def started(folder, *arguments, before=(), **environment):
     """`python *arguments`, which does not outlive the block."""
     environment = {**os.environ, **LOOPBACK, "PYTHONPATH": str(ROOT), **environment}
     with subprocess.Popen(
-        [sys.executable, *arguments], cwd=folder, env=environment, stderr=subprocess.PIPE, text=True
+        [*before, sys.executable, *arguments], cwd=folder, env=environment, stderr=subprocess.PIPE, text=True
     ) as process:
         try:
             yield process
@@ -69,6 +70,14 @@ def logged(output_dir, name):
         with file.open() as rows:
             values |= {int(row["step"]): float(row[name]) for row in csv.DictReader(rows) if row.get(name)}
     return values
+
+
+def assert_close_training(output_dir, other):
+    """Ranks add their gradients up in another order, so there is rounding."""
+    for name in ("train/loss", "train/gradient_norm", "valid/tokens_per_round"):
+        assert logged(output_dir, name) == pytest.approx(logged(other, name), rel=1e-4)
+    ours, theirs = (checkpoint(folder)["state_dict"] for folder in (output_dir, other))
+    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
 
 
 def assert_same_training(output_dir, other):

@@ -57,3 +57,4 @@ class DistillConfig:
 @dataclass
 class ExportConfig:
     average: int = 1  # the number of best checkpoints whose weights are averaged
+    format: str = "specdec"  # or huggingface, for a verifier that was fine-tuned from such a checkpoint

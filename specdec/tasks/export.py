@@ -3,56 +3,83 @@
 from pathlib import Path
 
 from specdec.config import Config
+from specdec.config.training import ExportConfig
 from specdec.data.tokenizers import read_tokenizer
-from specdec.errors import SpecDecError
-from specdec.models.folder import write_folder
-from specdec.pretrained import read_model
+from specdec.errors import SpecDecError, unknown
+from specdec.models.folder import MODEL_TYPE, write_folder
+from specdec.models.huggingface import write_huggingface
+from specdec.models.loading import locate
+from specdec.pretrained import read_model, vocabulary_mismatch
 from specdec.storage import read_json
 from specdec.tasks import inputs
-from specdec.training.resuming import BEST_FOLDER, RECIPE_FILE
-from specdec.training.selection import average, ranked
+from specdec.training.resuming import BEST_FOLDER, MODEL_FOLDER, RECIPE_FILE
+from specdec.training.selection import Kept, average, ranked
+
+FORMATS = ("specdec", "huggingface")
 
 
 def run(config: Config) -> None:
     output_dir = Path(config.output_dir).expanduser()
+    if config.export.format not in FORMATS:
+        raise unknown("export.format", config.export.format, FORMATS)
     if config.trainer.get("max_steps") is not None or (output_dir / RECIPE_FILE).exists():
-        _average(output_dir, config.export.average)
-    elif config.export.average != 1:
-        raise SpecDecError("export.average needs a training run. Give its experiment, or its output_dir.")
+        _average(output_dir, config.export)
+    elif config.export != ExportConfig():
+        raise SpecDecError("export.average and export.format need a training run. Give its experiment or output_dir.")
     else:
         _convert(config, output_dir)
 
 
-def _average(output_dir: Path, count: int) -> None:
-    if count < 1:
-        raise SpecDecError(f"export.average must be at least 1, not {count}.")
-    best = ranked(output_dir / BEST_FOLDER)[:count]
-    if len(best) < count:
-        remedy = "Lower export.average, or train" if best else "Train first,"
-        raise SpecDecError(
-            f"{output_dir / BEST_FOLDER} holds {len(best)} checkpoints, and export.average is {count}. "
-            f"{remedy} with validation.keep_best={count} or more."
-        )
+def _average(output_dir: Path, options: ExportConfig) -> None:
+    best = _best(output_dir, options.average)
     checkpoint, tokenizer = average([one.folder for one in best]), read_tokenizer(best[0].folder)
+    files = tokenizer.files if tokenizer else []
     # The mean has not been validated, so it carries no score.
-    provenance = {key: best[0].provenance[key] for key in ("experiment", "verifier", "recipe")}
+    provenance = {key: best[0].provenance.get(key) for key in ("experiment", "verifier", "recipe")}
     provenance["averaged_updates"] = sorted(one.provenance["updates"] for one in best)
-    folder = output_dir / "averaged"
-    write_folder(folder, checkpoint.network, checkpoint.generation, tokenizer.files if tokenizer else [], provenance)
+    if options.format == "specdec":
+        folder = output_dir / "averaged"
+        write_folder(folder, checkpoint.network, checkpoint.generation, files, provenance)
+    else:
+        base = locate(provenance["verifier"]) if provenance["verifier"] else None
+        if base is None or base.is_file() or read_json(base / "config.json").get("model_type") == MODEL_TYPE:
+            raise SpecDecError(
+                f"{output_dir} did not fine-tune a Hugging Face checkpoint, so `transformers` has no class for its "
+                "model. Leave export.format out."
+            )
+        folder = output_dir / "huggingface"
+        write_huggingface(folder, checkpoint.network, base, files)
     print(folder)
 
 
+def _best(output_dir: Path, count: int) -> list[Kept]:
+    if count < 1:
+        raise SpecDecError(f"export.average must be at least 1, not {count}.")
+    best, model = ranked(output_dir / BEST_FOLDER)[:count], output_dir / MODEL_FOLDER
+    if not best and model.is_dir():
+        best = [Kept.read(model)]
+    if not best:
+        raise SpecDecError(f"{output_dir} holds no trained model. Train first: the same command without task=export.")
+    if len(best) < count:
+        raise SpecDecError(
+            f"{output_dir} holds {len(best)} checkpoints, and export.average is {count}. "
+            f"Lower it, or train with validation.keep_best={count} or more."
+        )
+    return best
+
+
 def _convert(config: Config, output_dir: Path) -> None:
+    # Everything is read and checked before anything is written, so that a bad drafter leaves no half of a pair.
     paths = {"verifier": inputs.verifier_path(config), "drafter": inputs.drafter_path(config)}
-    # Both are read before either is written, so that a bad drafter leaves no half of a pair.
-    models = {role: read_model(path) for role, path in paths.items() if path and path != "copy"}
+    models = {role: read_model(path, role == "verifier") for role, path in paths.items() if path and path != "copy"}
+    if len(models) == 2 and (mismatch := vocabulary_mismatch(*models.values())):
+        raise SpecDecError(f"The drafter has another vocabulary than the verifier: {mismatch}. Give a matching pair.")
     for role in models:
         _check_replaceable(output_dir / role)
-    for role, (checkpoint, tokenizer) in models.items():
-        files = tokenizer.files if tokenizer else []
-        write_folder(
-            output_dir / role, checkpoint.network, checkpoint.generation, files, {"exported_from": paths[role]}
-        )
+    for role, (checkpoint, own) in models.items():
+        tokenizer = own or models["verifier"][1]
+        files, provenance = tokenizer.files if tokenizer else [], {"exported_from": paths[role]}
+        write_folder(output_dir / role, checkpoint.network, checkpoint.generation, files, provenance)
         print(output_dir / role)
 
 

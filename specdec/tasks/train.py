@@ -139,7 +139,7 @@ def _with_accumulation(config: Config, ranks: Ranks) -> Config:
             )
         accumulated, tokens = optimisation.batches(tokens, ranks.size)
         if ranks.first:
-            log.info("An update is %d ranks × %d batches × %s tokens", ranks.size, accumulated, f"{tokens:,}")
+            log.info("An update is %d × %d × %s (ranks × batches × tokens)", ranks.size, accumulated, f"{tokens:,}")
     trainer = config.trainer | {"accumulate_grad_batches": accumulated or 1}
     return replace(config, trainer=trainer, data=replace(config.data, batch_tokens=tokens))
 
@@ -168,6 +168,11 @@ def _module(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Seq2SeqModule
     given = read_model(config.verifier.path)[0] if config.verifier.path else None
     if given and not isinstance(given.network, Transformer):
         raise SpecDecError(f"{config.verifier.path} is a Spec-Drafter. Set verifier.path to its verifier.")
+    if given and given.generation.language_field:
+        raise SpecDecError(
+            f"{config.verifier.path} starts its output with a language code, which training does not supply. "
+            "Use a model for one direction."
+        )
     network = _network(config, tokenizer, given)
     if config.data.max_length > network.architecture.max_positions:
         raise SpecDecError(

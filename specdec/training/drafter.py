@@ -44,8 +44,8 @@ class DrafterModule(Seq2SeqModule):
     ) -> None:
         super().__init__(network, optimisation, validation)
         self.masking = masking
-        # Inside the engine the verifier is no submodule: it is not saved, optimised or put in training mode.
-        self._engine = Engine(verifier, generation, BlockDrafter(network))
+        # Inside a tuple the verifier is no submodule: it is not saved, optimised or put in training mode.
+        self._frozen = verifier, generation
 
     @property
     def glancing_ratio(self) -> float:
@@ -79,8 +79,8 @@ class DrafterModule(Seq2SeqModule):
         self.log("train/glancing_ratio", self.glancing_ratio)
 
     def engine(self) -> Engine:
-        self._engine.verifier.to(self.device)
-        return self._engine
+        verifier, generation = self._frozen
+        return Engine(verifier.to(self.device), generation, BlockDrafter(self.network))
 
     def scores(self, decoded: list[Decoded]) -> dict[str, float]:
         """Tokens a round, and for each position of the block the share of tokens drafted there that were kept."""

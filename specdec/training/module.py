@@ -130,9 +130,15 @@ class Seq2SeqModule(LightningModule):
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
         for gradient in gradients:
             gradient.mul_(scale)
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if not norm.isfinite() and self.trainer.precision != "16-mixed":  # there the scaler skips such an update
+            raise SpecDecError(
+                f"Training has diverged: the gradient of update {self.global_step + 1:,} is not finite. "
+                "Start again in another output_dir, with a lower optimisation.learning_rate or more warmup_steps."
+            )
         self.log("train/loss", loss / tokens, prog_bar=True)
         self.log("train/learning_rate", optimizer.param_groups[0]["lr"])
-        self.log("train/gradient_norm", torch.nn.utils.get_total_norm(gradients))  # before clipping
+        self.log("train/gradient_norm", norm)  # before clipping
         # Reading the count waits for the device, so it comes before reading the clock.
         self.log("train/tokens_per_second", float(target_tokens) / (time.perf_counter() - self._update_began))
 

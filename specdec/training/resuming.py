@@ -4,7 +4,7 @@ import io
 import logging
 import os
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,8 +27,11 @@ MODEL_FOLDER = "model"
 
 
 @contextmanager
-def claim(output_dir: Path, recipe: dict[str, Any]) -> Iterator[None]:
-    """Hold `output_dir` for this run, unless another has it now or has left work there under other settings."""
+def claim(output_dir: Path, recipe: dict[str, Any], work: Sequence[str] = ()) -> Iterator[None]:
+    """Hold `output_dir` for this run, unless another has it now or has left work there under other settings.
+
+    work: the names of what counts as such work, beyond checkpoints and the model.
+    """
     ensure_writable(output_dir)
     try:
         held = FileLock(output_dir / ".lock").acquire(blocking=False)
@@ -37,15 +40,15 @@ def claim(output_dir: Path, recipe: dict[str, Any]) -> Iterator[None]:
             f"Another run is training in {output_dir}. Wait for it, or choose another output_dir."
         ) from None
     with held:
-        _record(output_dir, recipe)
+        _record(output_dir, recipe, (CHECKPOINT_FILE, BEST_FOLDER, MODEL_FOLDER, *work))
         for half_written in output_dir.glob(f".{CHECKPOINT_FILE}.*.tmp"):  # left by a kill
             half_written.unlink()
         yield
 
 
-def _record(output_dir: Path, recipe: dict[str, Any]) -> None:
+def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str]) -> None:
     file = output_dir / RECIPE_FILE
-    if not any((output_dir / name).exists() for name in (CHECKPOINT_FILE, BEST_FOLDER, MODEL_FOLDER)):
+    if not any((output_dir / name).exists() for name in work):
         write_json(file, recipe, FORMAT_VERSION)
         return
     if not file.exists():

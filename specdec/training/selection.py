@@ -17,13 +17,18 @@ class Kept(NamedTuple):
     folder: Path
     provenance: dict[str, Any]
 
+    @classmethod
+    def read(cls, folder: Path) -> "Kept":
+        return cls(folder, read_json(folder / "config.json", FORMAT_VERSION)["provenance"])
+
+    def merit(self) -> tuple[float, int]:
+        """Of two with one score, the later is the better."""
+        return self.provenance[self.provenance["criterion"]], self.provenance["updates"]
+
 
 def ranked(folder: Path) -> list[Kept]:
-    """The checkpoints in `folder`, best first. Of two with one score, the later is the better."""
-    kept = [
-        Kept(path, read_json(path / "config.json", FORMAT_VERSION)["provenance"]) for path in folder.glob("update-*")
-    ]
-    return sorted(kept, key=lambda one: (one.provenance[one.provenance["criterion"]], one.provenance["updates"]))[::-1]
+    """The checkpoints in `folder`, best first."""
+    return sorted(map(Kept.read, folder.glob("update-*")), key=Kept.merit, reverse=True)
 
 
 class KeepBest(Callback):

@@ -12,11 +12,11 @@ from tests.runs import (
     DRAFTER,
     ROOT,
     VERIFIER,
+    assert_close_training,
     assert_same_training,
     checkpoint,
     ended,
     first_gradient,
-    logged,
     run,
     started,
 )
@@ -32,14 +32,6 @@ def folder(tmp_path_factory):
     run(folder, *VERIFIER)
     run(folder, *LONGER, "output_dir=whole")
     return folder
-
-
-def assert_close_training(output_dir, other):
-    """Ranks add their gradients up in another order, so there is rounding."""
-    for name in ("train/loss", "train/gradient_norm", "valid/tokens_per_round"):
-        assert logged(output_dir, name) == pytest.approx(logged(other, name), rel=1e-4)
-    ours, theirs = (checkpoint(folder)["state_dict"] for folder in (output_dir, other))
-    torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=0)
 
 
 def test_two_ranks_compute_the_gradient_of_one_though_their_token_counts_differ(folder, monkeypatch):
@@ -98,6 +90,6 @@ def test_sigterm_to_any_rank_saves_and_the_ranks_end_with_the_weights_of_an_unbr
     torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(ROOT / "run.py"))
     with started(folder, *torchrun, *LONGER, "output_dir=unbroken") as process:
         status, errors = ended(process)
-    assert status == 0 and "2 ranks" in errors, errors
+    assert status == 0 and "An update is 2 × 1" in errors, errors
     assert_same_training(folder / "stopped", folder / "unbroken")
     assert_close_training(folder / "unbroken", folder / "whole")

@@ -2,10 +2,13 @@ import json
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import specdec
+from specdec.pretrained import read_model
 from specdec.training.verifier import VerifierModule
+from tests import tiny
 from tests.runs import VERIFIER, refusal, run
 
 RUN = (*VERIFIER, "trainer.max_steps=5", "trainer.val_check_interval=1", "validation.keep_best=3", "output_dir=out")
@@ -43,6 +46,19 @@ def test_export_averages_the_best_checkpoints(folder):
 def test_averaging_more_checkpoints_than_there_are_is_refused(folder):
     assert "holds 3 checkpoints" in refusal(folder, *RUN, "task=export", "export.average=4")
     assert "Train first" in refusal(folder, *VERIFIER, "task=export")
+
+
+def test_a_fine_tuned_bart_goes_back_to_transformers(folder, tmp_path):
+    command = ("experiment=cnndm_verifier", "debug=smoke", "distill.enabled=false", "optimisation.learning_rate=1e-2")
+    for task in ("train", "export"):
+        run(tmp_path, *command, f"task={task}", "export.format=huggingface", "export.average=1", "output_dir=.")
+    theirs = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "huggingface")
+    source = transformers.AutoTokenizer.from_pretrained(tmp_path / "huggingface")("a dog").input_ids
+    scores = theirs(torch.tensor([source]), decoder_input_ids=torch.tensor([[2, *source]])).logits[0]
+    ours, tokenizer = read_model(tmp_path / "model")
+    assert tokenizer.encode(["a dog"]) == [source]
+    torch.testing.assert_close(scores, tiny.naive_scores(ours.network, source, source), atol=1e-4, rtol=0)
+    assert "did not fine-tune" in refusal(folder, *RUN, "task=export", "export.format=huggingface")
 
 
 def test_a_conversion_replaces_only_an_earlier_one(folder, tmp_path):

@@ -141,6 +141,37 @@ def test_fine_tuning_starts_from_the_given_weights(folder, tmp_path):
     assert "cannot change model." in refusal(tmp_path, "experiment=toy_verifier", "verifier.path=start")
 
 
+def test_a_drafter_trains_for_a_fairseq_verifier(shared, tmp_path):
+    verifier = shared / "formats/fairseq-checkpoints/verifier.pt"
+    run(tmp_path, *DRAFTER, f"verifier.path={verifier}", "model.width=64", "model.feed_forward=128", "output_dir=out")
+    alone, drafted = (
+        specdec.load(verifier, drafter).generate(["A dog runs."]) for drafter in (None, tmp_path / "out/model")
+    )
+    assert drafted[0].text == alone[0].text
+
+
+def test_the_authors_dictionary_and_codes_take_the_place_of_sentencepiece(shared, tmp_path):
+    release = shared / "formats/fairseq-checkpoints"
+    own = (f"data.dictionary={release}/dict.en.txt", f"data.bpe_codes={release}/bpe.codes")
+    for stage in (VERIFIER, DRAFTER):
+        run(tmp_path, *stage, *own)
+    decoder = specdec.load(*(tmp_path / f"outputs/smoke/wmt14_ende_{stage}/model" for stage in ("verifier", "drafter")))
+    expected = json.loads((release / "expected.jsonl").read_text().split("\n")[0])
+    assert decoder.tokenizer.encode([expected["source"]]) == [expected["source_ids"]]
+
+
+def test_a_run_that_diverges_stops_and_writes_no_model(tmp_path):
+    assert "diverged" in refusal(
+        tmp_path,
+        *VERIFIER,
+        "optimisation.learning_rate=1e30",
+        "validation.keep_best=0",
+        "trainer.val_check_interval=9",
+        "output_dir=out",
+    )
+    assert not (tmp_path / "out/model").exists()
+
+
 def test_a_profilers_report_is_shown(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     run(tmp_path, *VERIFIER, "trainer.profiler=simple")

@@ -64,7 +64,8 @@ def main() -> None:
 def _run(composed: DictConfig, sweep: Sweep) -> None:
     config, state = cast(Config, OmegaConf.to_object(composed)), HydraConfig.get()
     overrides = {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in state.overrides.task)}
-    if (config.drafter.path or "none").lower() == "none" and "decoding.block_size" not in overrides:
+    dropped = "drafter.path" in overrides and (config.drafter.path or "none").lower() == "none"
+    if dropped and "decoding.block_size" not in overrides:
         config.decoding["block_size"] = None  # the experiment's, which has gone with its drafter
     if state.mode == RunMode.MULTIRUN:
         check(config)  # a mistake that every job would make ends the sweep

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from specdec.config.adapt import AdaptConfig
 from specdec.config.data import DataConfig
 from specdec.config.evaluation import AnalysisConfig, EvaluationConfig, TuningConfig
 from specdec.config.training import (
@@ -45,6 +46,7 @@ class Config:
     masking: MaskingConfig = field(default_factory=MaskingConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
+    adapt: AdaptConfig = field(default_factory=AdaptConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
     checkpoint_every: int = 500  # updates
     trainer: dict[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 class EvaluationConfig:
     split: str = "test"
     systems: list[str] = field(default_factory=lambda: ["greedy", "beam", "specdec", "specdec_relaxed"])
-    metric: str = "bleu"
+    metric: str = "bleu"  # or rouge, or none
     num_beams: int = 5
     beta: int = 5
     tau: float = 3.0

@@ -9,6 +9,7 @@ from specdec.evaluation.bench import BASELINES, Bench, Figures
 from specdec.evaluation.memory import peak_bytes, weight_bytes
 from specdec.evaluation.plots import Panel, Point
 from specdec.evaluation.report import COLUMNS, figures_table, footnotes
+from specdec.evaluation.systems import drafter_network
 from specdec.evaluation.tables import Table
 
 _MIB = 1 << 20
@@ -70,7 +71,7 @@ class Study:
     def memory(self) -> Finding:
         """What the drafter adds to greedy decoding: its weights, and more working memory."""
         bench, engine = self.bench, self.bench.decoder.engine
-        drafter = getattr(engine.drafter, "network", None)
+        drafter = drafter_network(engine)
         weights = {
             "verifier": weight_bytes(engine.verifier),
             "drafter": 0 if drafter is None else weight_bytes(drafter),

@@ -77,6 +77,7 @@ class Bench:
             tokens, rounds = sum(len(row.tokens) for row in rows), sum(row.rounds for row in rows)
             results[name] = {
                 "ms_per_example": 1000 * seconds / count,
+                "ms_per_token": 1000 * seconds / tokens,
                 **{f"speed_up_vs_{baseline}": theirs / seconds for baseline, theirs in baselines.items()},
                 "tokens_per_round": tokens / rounds,
                 "same_as_greedy": sum(a.tokens == b.tokens for a, b in zip(rows, greedy.rows, strict=True)) / count,

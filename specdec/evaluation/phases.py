@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from specdec.evaluation.systems import System
+from specdec.evaluation.systems import System, drafter_network
 
 PHASES = ("encode", "draft", "verify")
 
@@ -26,8 +26,9 @@ def time_shares(system: System, sources: Sequence[list[int]]) -> dict[str, float
         return begun
 
     with ExitStack() as wrappers:
-        for network in filter(None, (engine.verifier, getattr(engine.drafter, "network", None))):
-            wrappers.enter_context(_wrapped(network, "encode", clock.timing("encode")))
+        for network in (engine.verifier, drafter_network(engine)):
+            if hasattr(network, "encode"):
+                wrappers.enter_context(_wrapped(network, "encode", clock.timing("encode")))
         if engine.drafter is not None:
             wrappers.enter_context(_wrapped(engine.drafter, "begin", timed_drafting))
         clock.timing("verify" if system.verify else "draft")(system)(sources)

@@ -12,6 +12,7 @@ FORMAT_VERSION = 1
 
 COLUMNS = {  # each figure's title and format
     "ms_per_example": ("ms an\nexample", "{:,.1f}"),
+    "ms_per_token": ("ms a\ntoken", "{:.2f}"),
     "speed_up_vs_greedy": ("speed-up\nvs greedy", "{:.2f}×"),
     "speed_up_vs_beam": ("speed-up\nvs beam", "{:.2f}×"),
     "tokens_per_round": ("tokens\na round", "{:.2f}"),
@@ -40,6 +41,8 @@ def titles(report: Mapping[str, Any]) -> dict[str, str]:
 
 def results(report: Mapping[str, Any], all_scores: bool) -> Table:
     columns = [name for name in COLUMNS if all_scores or name not in _PAPER_SCORES]
+    if report["signature"]:  # the scores need the room
+        columns.remove("ms_per_token")
     systems = {shown: report["systems"][name] for name, shown in titles(report).items()}
     return figures_table(systems, columns, footnotes(report))
 

@@ -33,6 +33,7 @@ def _analyse(config: Config, ranks: Ranks) -> None:
     benches.require_drafter(config)
     settings = benches.systems(config, SYSTEMS)
     bench = benches.open_bench(config, ranks, evaluation.split, settings["greedy"])
+    settings = benches.runnable(settings, bench)
     if {"batching", "memory"} & set(kinds):
         sizes = _filled(sizes, len(bench.sources))
     titles = {name: title(name, evaluation.num_beams, evaluation.beta, evaluation.tau) for name in settings}

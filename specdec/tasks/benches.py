@@ -15,7 +15,7 @@ from specdec.decoder import Decoder
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.bench import Bench
 from specdec.evaluation.scores import METRICS
-from specdec.evaluation.systems import NEED_A_DRAFTER, system_settings
+from specdec.evaluation.systems import NEED_A_DRAFTER, decodes_alone, system_settings
 from specdec.ranks import Ranks
 from specdec.storage import ensure_writable
 from specdec.tasks import corpora, inputs
@@ -37,9 +37,17 @@ def systems(config: Config, names: Sequence[str]) -> dict[str, dict[str, Any]]:
     inputs.verifier_path(config)
     drafter = inputs.drafter_path(config)
     given = system_settings(["greedy", *names], config.decoding, options.num_beams, options.beta, options.tau)
-    impossible = NEED_A_DRAFTER if drafter is None else ("drafter_only",) if drafter == "copy" else ()
-    if skipped := [name for name in given if name in impossible]:
-        reason = "There is no drafter" if drafter is None else "The drafter is not a model"
+    return given if drafter else _without(given, NEED_A_DRAFTER, "There is no drafter")
+
+
+def runnable(given: dict[str, dict[str, Any]], bench: Bench) -> dict[str, dict[str, Any]]:
+    """Only a drafter that has been loaded tells whether it can do without its verifier."""
+    alone = decodes_alone(bench.decoder.engine)
+    return given if alone else _without(given, ["drafter_only"], "The drafter cannot decode alone")
+
+
+def _without(given: dict[str, dict[str, Any]], names: Sequence[str], reason: str) -> dict[str, dict[str, Any]]:
+    if skipped := [name for name in given if name in names]:
         log.warning("%s, so these do not run: %s", reason, ", ".join(skipped))
     return {name: settings for name, settings in given.items() if name not in skipped}
 
@@ -58,8 +66,9 @@ def grid(key: str, values: Sequence[Number], least: int) -> list[Number]:
 
 def open_bench(config: Config, ranks: Ranks, split: str, greedy: Mapping[str, Any]) -> Bench:
     """Whatever can be refused without the models is, before they load."""
-    if config.evaluation.metric not in METRICS:
-        raise unknown("metric", config.evaluation.metric, METRICS)
+    metric = config.evaluation.metric
+    if metric not in (*METRICS, "none"):
+        raise unknown("metric", metric, (*METRICS, "none"))
     texts, references, read = ranks.once(lambda: _examples(config, split))
     ranks.once(lambda: ensure_writable(output_dir(config)))
     decoder = inputs.load_decoder(config)
@@ -69,7 +78,7 @@ def open_bench(config: Config, ranks: Ranks, split: str, greedy: Mapping[str, An
         references = list(map(unsegment, references))
     names = [f"Example {number}" for number in range(1, len(texts) + 1)]
     sources = decoder.encode(texts, decoder.engine.settings(greedy), names)
-    return Bench(decoder, texts, sources, references, read, config.evaluation.metric, ranks)
+    return Bench(decoder, texts, sources, None if metric == "none" else references, read, metric, ranks)
 
 
 def tokenised(config: Config, bench: Bench) -> bool:

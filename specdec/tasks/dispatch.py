@@ -21,6 +21,7 @@ TASKS = {
     "analyse": "Run the paper's analyses: tradeoff, batching, memory and agreement.",
     "prepare": "Learn the vocabulary and tokenise the training data.",
     "train": "Train a verifier or a drafter, or resume its training.",
+    "adapt": "Train a drafter for a frozen verifier from a file of sources.",
     "distill": "Have the verifier translate the training sources.",
     "export": "Write a model's folder from checkpoints.",
     "dashboard": "Save a ready workspace in the W&B project (with logger=wandb).",
@@ -49,14 +50,17 @@ def run_task(config: Config) -> dict[str, float]:
         def make_logger() -> Any:
             logger = instantiate(config.logger, _convert_="all")
             if hasattr(logger, "tracking"):
-                open_runs.enter_context(logger.tracking(asdict(config), _resuming(config)))
+                open_runs.enter_context(logger.tracking(asdict(config), _checkpoint(config)))
             return logger
 
         logs = "make_logger" in inspect.signature(run).parameters
         return (run(config, make_logger) if logs else run(config)) or {}
 
 
-def _resuming(config: Config) -> bool:
+def _checkpoint(config: Config) -> Path | None:
+    """Where the task resumes from, if it is one that does."""
+    if config.task not in ("train", "adapt"):
+        return None
     from specdec.training.resuming import CHECKPOINT_FILE  # brings in Lightning
 
-    return config.task == "train" and (Path(config.output_dir).expanduser() / CHECKPOINT_FILE).exists()
+    return Path(config.output_dir).expanduser() / CHECKPOINT_FILE

@@ -44,6 +44,7 @@ def _evaluate(
     given = benches.systems(config, options.systems)
     bench = benches.open_bench(config, ranks, options.split, given["greedy"])
     _spare_the_sources(bench, folder)
+    given = benches.runnable(given, bench)
     systems = {name: bench.system(settings, verify=name != "drafter_only") for name, settings in given.items()}
     outcomes = bench.run(systems)
     if not ranks.first:

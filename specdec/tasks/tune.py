@@ -30,8 +30,8 @@ def _tune(config: Config, ranks: Ranks) -> dict[str, float] | None:
         raise unknown("baseline", options.baseline, BASELINES)
     if not 0 <= options.budget < math.inf:
         raise SpecDecError(f"tuning.budget is the points that may be lost, so at least 0, not {options.budget}.")
-    if config.input:
-        raise SpecDecError("task=tune needs references, and input has none. Drop it, and set data.valid.")
+    if config.input or config.evaluation.metric == "none":
+        raise SpecDecError("task=tune needs references and a metric. Set data.valid and evaluation.metric, not input.")
     betas = benches.grid("tuning.betas", options.betas, least=2)
     taus = benches.grid("tuning.taus", options.taus, least=0)
     sizes = None if options.block_sizes is None else benches.grid("tuning.block_sizes", options.block_sizes, least=1)

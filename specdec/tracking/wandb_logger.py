@@ -58,9 +58,12 @@ class WandbLogger(Logger):
         return str(self._folder.parent)
 
     @contextmanager
-    def tracking(self, config: dict[str, Any], resuming: bool) -> Iterator[None]:
-        """Span one task. Lightning's `finalize` cannot end the run: it comes after fitting, before the last scores."""
-        self._training, self._resuming = config["task"] == "train", resuming
+    def tracking(self, config: dict[str, Any], checkpoint: Path | None = None) -> Iterator[None]:
+        """Span one task. Lightning's `finalize` cannot end the run: it comes after fitting, before the last scores.
+
+        A task that goes on from its `checkpoint` goes on in the same W&B run.
+        """
+        self._training, self._resuming = checkpoint is not None, checkpoint is not None and checkpoint.exists()
         self._options |= {"config": config, "job_type": config["task"], "name": self._options["name"] or config["name"]}
         try:
             yield

@@ -8,7 +8,7 @@ import specdec
 from tests.commands import EXAMPLES, SETTINGS, on_pair, pair, read, run, succeed
 
 SYSTEMS = ["greedy", "beam", "specdec", "specdec_relaxed", "drafter_only"]
-TIMED = ("ms_per_example", "speed_up_vs_greedy", "speed_up_vs_beam")
+TIMED = ("ms_per_example", "ms_per_token", "speed_up_vs_greedy", "speed_up_vs_beam")
 
 
 def lines(file):
@@ -85,6 +85,15 @@ def test_text_with_no_references_is_timed_and_not_scored(capsys, tmp_path):
     report = read(tmp_path / "report.json")
     assert (report["examples"], list(report["systems"])) == (3, ["greedy", "specdec"])
     assert "bleu" not in report["systems"]["specdec"] and (tmp_path / "report.html").exists()
+
+
+def test_with_no_metric_the_table_shows_the_time_a_token(capsys, tmp_path):
+    ran = succeed(capsys, *on_pair(tmp_path), "evaluation.metric=none", f"drafter.path={pair()}/drafter+copy")
+    report = read(tmp_path / "report.json")
+    strict = report["systems"]["specdec"]
+    assert strict["ms_per_token"] * strict["tokens"] == pytest.approx(strict["ms_per_example"] * EXAMPLES)
+    assert "ms a " in ran.stdout and "BLEU" not in ran.stdout and "cannot decode alone" in ran.stderr
+    assert report["time_shares"]["systems"]["specdec"]["draft"] > 0
 
 
 def test_an_input_is_never_written_over(capsys, tmp_path):

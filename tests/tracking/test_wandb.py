@@ -13,9 +13,9 @@ from omegaconf import OmegaConf
 
 from specdec import cli
 from specdec.errors import SpecDecError
-from specdec.tasks import train
 from specdec.tracking.dashboard import workspace
 from specdec.tracking.wandb_logger import STEP, WandbLogger
+from specdec.training.verifier import VerifierModule
 from tests.commands import EXAMPLES, brief_training, on_pair, read, run, succeed
 from tests.offline_runs import offline_runs
 
@@ -24,7 +24,7 @@ TASK = {"task": "evaluate", "name": "test"}
 
 def log_a_number(folder):
     logger = WandbLogger(str(folder))
-    with logger.tracking(TASK, resuming=False):
+    with logger.tracking(TASK):
         logger.log_metrics({"number": 1.5}, step=3)
 
 
@@ -60,17 +60,20 @@ def test_training_logs_its_config_curves_samples_and_model(capsys, tmp_path):
 
 
 def test_a_resumed_run_continues_its_wandb_run_and_a_failed_one_is_finished(capsys, tmp_path, monkeypatch):
-    def full_disk(*_, **__):
-        raise SpecDecError("The disk is full.")
+    def failing(module, batch, loss=VerifierModule.loss):
+        if module.global_step == 2:
+            raise SpecDecError("The disk is full.")
+        return loss(module, batch)
 
-    arguments = [*brief_training(tmp_path), "logger=wandb"]
+    arguments = [*brief_training(tmp_path), "logger=wandb", "checkpoint_every=1"]
     with monkeypatch.context() as patch:
-        patch.setattr(train, "write_folder", full_disk)
+        patch.setattr(VerifierModule, "loss", failing)
         assert run(capsys, *arguments).error == "The disk is full." and wandb.run is None
     assert "other settings" in run(capsys, *arguments, "seed=1").error  # and so it logs nothing
     succeed(capsys, *arguments)
     failed, resumed = offline_runs(tmp_path)
     assert (failed.exit_code, resumed.exit_code) == (1, 0) and failed.start.run_id == resumed.start.run_id
+    assert [row[STEP] for one in (failed, resumed) for row in one.history if "train/loss" in row] == [0, 1, 2, 3]
     assert not [artifact for artifact in resumed.of("artifact") if artifact.type == "model"]
 
 

@@ -15,6 +15,7 @@ from specdec.data.formats.records import JsonLines, Parquet
 from specdec.data.formats.sgml import Sgml
 from specdec.data.formats.stories import Stories
 from specdec.data.formats.table import Table
+from specdec.data.formats.wikitext import WikiText
 from specdec.errors import SpecDecError
 
 __all__ = ["JoinedTargets", "MissingSplitError", "Split", "find_split"]
@@ -29,7 +30,8 @@ _ONE_FILE: dict[str, type[Split]] = {
     ".tmx": Xml,
     ".xml": Xml,
 }
-_ALSO_BY_NAME: dict[str, type[Split]] = {".story": Stories, ".tab": Table, ".txt": Table}  # never tried after a stem
+# These are never tried after a stem.
+_ALSO_BY_NAME: dict[str, type[Split]] = {".raw": WikiText, ".story": Stories, ".tab": Table, ".txt": Table}
 
 
 class MissingSplitError(SpecDecError):
@@ -62,6 +64,8 @@ def find_split(path: Path, source: str, target: str, segmented: bool = False) ->
         return split
     if named and reader:
         return reader([path] if path.is_file() else named, sides)
+    if reader is WikiText and (files := folder.find(f"{name}.parquet")):
+        return WikiText(files, sides)
 
     if split := _two_sided(folder, path.name, sides, segmented):
         return split
@@ -97,7 +101,7 @@ def _not_found(path: Path, folder: "_Folder", sides: tuple[str, str]) -> SpecDec
             f"{path} does not end in {', '.join(_ONE_FILE)}, and is not one of two files that end in "
             f".{sides[0]} and .{sides[1]}. Rename it, or set data.source and data.target to the files' endings."
         )
-    if Path(path.name.removesuffix(".gz")).suffix.lower() in _ONE_FILE:
+    if Path(path.name.removesuffix(".gz")).suffix.lower() in _ONE_FILE | _ALSO_BY_NAME:
         wanted = str(path)
     else:
         absent = [f"{path}.{side}" for side in sides if not folder.find(f"{path.name}.{side}")]

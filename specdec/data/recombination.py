@@ -5,14 +5,24 @@ Joining the start of one sentence to the end of another, at a token that they sh
 in any language.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 
 import numpy as np
 
 from specdec.data.prepared import Side
 
 
-def recombine(sentences: Side, count: int, seed: int) -> Iterator[list[int]]:
+class InMemory:
+    """Sentences laid out as a `Side` has them."""
+
+    def __init__(self, sentences: Iterable[Sequence[int]]) -> None:
+        rows = list(sentences)
+        self.ids = np.fromiter(chain.from_iterable(rows), np.int32)
+        self.starts = np.cumsum([0, *map(len, rows)])
+
+
+def recombine(sentences: Side | InMemory, count: int, seed: int) -> Iterator[list[int]]:
     ids, starts = sentences.ids, sentences.starts
     generator = np.random.default_rng(seed)
     by_token = np.argsort(ids, kind="stable")  # every place in the corpus, grouped by the token there

@@ -30,6 +30,7 @@ _HUB_SPLITS = {  # the dataset repository, the folder in it, and the number of P
     "xsum/validation": ("EdinburghNLP/xsum", "data", 1),
     "xsum/test": ("EdinburghNLP/xsum", "data", 1),
 }
+_WIKITEXT_SPLITS = {"wikitext/wiki.valid.raw": "validation", "wikitext/wiki.test.raw": "test"}
 _SACREBLEU_SPLITS = {  # its names for the test set and the languages
     "wmt14-en-de/newstest2013": ("wmt13", "en-de"),
     "wmt14-en-de/newstest2014": ("wmt14/full", "en-de"),
@@ -50,11 +51,11 @@ def published(name: str, sides: tuple[str, str]) -> list[Published]:
     """The files of the standard split `name`, or none if there is no such split."""
     if name in _HUB_SPLITS:
         repository, folder, count = _HUB_SPLITS[name]
-        hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
         paths = [f"{name}-{number:05}-of-{count:05}.parquet" for number in range(count)]
-        return [
-            Published(path, f"{hub}/datasets/{repository}/resolve/main/{folder}/{Path(path).name}") for path in paths
-        ]
+        return [Published(path, _on_hub(repository, f"{folder}/{Path(path).name}")) for path in paths]
+    if name in _WIKITEXT_SPLITS:
+        shard = f"wikitext-103-raw-v1/{_WIKITEXT_SPLITS[name]}-00000-of-00001.parquet"
+        return [Published(f"{name}.parquet", _on_hub("Salesforce/wikitext", shard))]
     if name in _SACREBLEU_SPLITS:
         from sacrebleu.dataset import DATASETS
 
@@ -66,6 +67,11 @@ def published(name: str, sides: tuple[str, str]) -> list[Published]:
     if name in _MULTI30K_SPLITS and set(sides) <= _MULTI30K_LANGUAGES:
         return [Published(f"{name}.{side}.gz", f"{_MULTI30K}/{_MULTI30K_SPLITS[name]}.{side}.gz") for side in sides]
     return []
+
+
+def _on_hub(repository: str, file: str) -> str:
+    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+    return f"{hub}/datasets/{repository}/resolve/main/{file}"
 
 
 def corpora_folder(root: str | Path | None) -> Path:

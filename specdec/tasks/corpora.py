@@ -1,11 +1,13 @@
 """The corpora that a config names."""
 
+import glob
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from specdec.config.data import DataConfig
-from specdec.data.corpus import JoinedTargets, Split
-from specdec.data.standard import corpora_folder, open_split
+from specdec.data.corpus import JoinedTargets, MissingSplitError, Split
+from specdec.data.standard import corpora_folder, open_split, published
 from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError, unknown
 
@@ -34,6 +36,28 @@ def file(data: DataConfig, key: str) -> Path:
         if place.is_file():
             return place
     raise SpecDecError(f"Cannot find the file {' or '.join(map(str, places))}. Check data.{key}.")
+
+
+def matching(data: DataConfig, pattern: str) -> list[Path]:
+    """The files, gzipped or not, that `pattern` matches under the root. One of a standard split is downloaded."""
+    folder, pattern = corpora_folder(_root(data)), Path(pattern).expanduser().as_posix()
+    sides, name = (data.source, data.target), pattern.removesuffix(".gz")
+    stem = name.rpartition(".")[0]
+    if not _matches(folder, pattern) and name in (file.path.removesuffix(".gz") for file in published(stem, sides)):
+        open_split(stem, sides, _root(data))
+    if files := _matches(folder, pattern):
+        return files
+    raise MissingSplitError(f"No file matches {folder / pattern}. Check the pattern, and data.root (or SPECDEC_DATA).")
+
+
+def _matches(folder: Path, pattern: str) -> list[Path]:
+    search = partial(glob.glob, root_dir=folder, recursive=True)  # Path.glob takes no absolute pattern
+    for form in (glob.escape(pattern), pattern):  # brackets may be part of a name
+        plain = search(form)
+        names = {*plain, *(name for name in search(f"{form}.gz") if name.removesuffix(".gz") not in plain)}
+        if files := sorted(folder / name for name in names if (folder / name).is_file()):
+            return files
+    return []
 
 
 def _root(data: DataConfig) -> str | Path | None:

@@ -192,3 +192,12 @@ def test_binarised_ids_need_their_own_dictionary(tmp_path):
     (tmp_path / "dict.de.txt").unlink()
     with pytest.raises(SpecDecError, match=r"lacks dict\.de\.txt"):
         read(tmp_path / "set")
+
+
+def test_wikitext_gives_the_start_and_the_rest_of_long_paragraphs_as_people_write_them(tmp_path):
+    opening = 'The " well @-@ known " bridge ( 1 @,@ 200 m ) cost $ 2 @.@ 5 million , the town \'s all .'
+    filler = " word" * 53
+    file = save(tmp_path / "wiki.test.raw", lines([f" = Title{filler * 2} = ", "", " Too short . ", opening + filler]))
+    [(prompt, rest)] = read(file)
+    assert prompt == 'The "well-known" bridge (1,200 m) cost $2.5 million, the town\'s all.' + " word" * 21
+    assert rest.split() == ["word"] * 32

@@ -7,7 +7,7 @@ from specdec.data import prepared
 from specdec.data.corpus import find_split
 from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare, write_prepared
-from specdec.data.recombination import recombine
+from specdec.data.recombination import InMemory, recombine
 from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError
 from tests.data import writers
@@ -118,3 +118,5 @@ def test_recombined_sources_join_two_sentences_at_a_token_they_share(tmp_path):
     write_prepared(tmp_path, [([4, 9, 5, 2], [4, 2]), ([6, 9, 7, 2], [4, 2])], 10)
     made = {tuple(ids) for ids in recombine(Prepared(tmp_path).source, 200, seed=0)}
     assert made == {(first, 9, last, 2) for first in (4, 6) for last in (5, 7)}
+    in_memory = InMemory(iter([[4, 9, 5, 2], [6, 9, 7, 2]]))
+    assert list(recombine(in_memory, 20, seed=0)) == list(recombine(Prepared(tmp_path).source, 20, seed=0))

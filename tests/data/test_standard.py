@@ -193,3 +193,16 @@ def test_a_test_set_comes_out_of_sacrebleus_archive_if_its_checksum_holds(server
     monkeypatch.setattr(DATASETS[test_set], "md5", [hashlib.md5(archive.getvalue()).hexdigest()])
     assert fetched(name, sides) == PAIRS
     assert server.starts == [0, 0]
+
+
+def test_a_pattern_that_names_a_standard_file_downloads_it(server):
+    for side in SIDES:
+        server.files[f"/train.{side}.gz"] = gzip.compress(b"text\n")
+    [file] = corpora.matching(DataConfig(), "multi30k/train.en")
+    assert file.name == "train.en.gz"
+
+
+def test_wikitext_comes_as_a_row_for_each_line(server):
+    path = "/datasets/Salesforce/wikitext/resolve/main/wikitext-103-raw-v1/test-00000-of-00001.parquet"
+    server.files[path] = writers.parquet_bytes([{"text": ""}, {"text": " a" * 32 + " b" * 32 + " . \n"}])
+    assert fetched("wikitext/wiki.test.raw") == [(" ".join("a" * 32), " ".join("b" * 32) + ".")]

@@ -83,3 +83,15 @@ def test_settings_that_cannot_work_are_refused(tmp_path, data, message):
     writers.aligned(tmp_path)
     with pytest.raises(SpecDecError, match=message):
         prepare.run(config(tmp_path, **data))
+
+
+def test_a_pattern_matches_files_under_the_root_or_anywhere(tmp_path):
+    root = tmp_path / "corpora [1]"
+    root.mkdir()
+    files = [writers.save(root / name, "") for name in ("a.en", "b [x].en", "c.en.gz", "a.en.gz", "a.de")]
+    data = config(root).data
+    assert corpora.matching(data, "*.en") == files[:3]
+    assert corpora.matching(data, "b [x].en") == [files[1]]
+    assert corpora.matching(data, str(tmp_path / "*" / "a.de")) == [files[4]]
+    with pytest.raises(SpecDecError, match="No file matches"):
+        corpora.matching(data, "*.fr")

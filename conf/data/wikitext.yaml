@@ -1,0 +1,4 @@
+valid: wikitext/wiki.valid.raw
+test: wikitext/wiki.test.raw
+source: prompt
+target: continuation

@@ -17,6 +17,9 @@ ROOT = Path(__file__).resolve().parents[1]
 # The paper's recipes, shrunk. They have dropout, accumulation of two batches, and checkpoint selection.
 VERIFIER = ("experiment=wmt14_ende_verifier", "debug=smoke", "trainer.precision=32", "threads=1")
 DRAFTER = ("experiment=wmt14_ende_drafter", *VERIFIER[1:])
+# Just enough training for the output to depend on the source.
+LEARNING = ("trainer.max_steps=40", "trainer.val_check_interval=40")
+LEARNING += ("optimisation.optimiser=muon", "optimisation.learning_rate=2e-2")
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 

@@ -1,7 +1,6 @@
 """Training the Spec-Drafter, validated by the tokens a round that it really gets."""
 
 from dataclasses import dataclass
-from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -10,6 +9,7 @@ from specdec.data.batching import Batch
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
 from specdec.errors import SpecDecError
+from specdec.evaluation.rounds import acceptance_by_position
 from specdec.models.checkpoint import GenerationConfig
 from specdec.models.spec_drafter import SpecDrafter
 from specdec.models.transformer import Transformer
@@ -84,10 +84,8 @@ class DrafterModule(Seq2SeqModule):
 
     def scores(self, decoded: list[Decoded]) -> dict[str, float]:
         """Tokens a round, and for each position of the block the share of tokens drafted there that were kept."""
-        rounds = [(len(block), kept) for one in decoded for block, kept in one.row.history]
-        scores = {"tokens_per_round": sum(len(one.row.tokens) for one in decoded) / len(rounds)}
-        for position in range(1, max(drafted for drafted, _ in rounds) + 1):
-            scores[f"acceptance_{position}"] = fmean(
-                kept >= position for drafted, kept in rounds if drafted >= position
-            )
+        rows = [one.row for one in decoded]
+        scores = {"tokens_per_round": sum(len(row.tokens) for row in rows) / sum(row.rounds for row in rows)}
+        for position, counts in enumerate(acceptance_by_position(rows), 1):
+            scores[f"acceptance_{position}"] = counts["kept"] / counts["drafted"]
         return scores

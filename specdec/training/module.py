@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,12 +18,14 @@ from specdec.decoding.row import Row
 from specdec.errors import SpecDecError, unknown
 from specdec.models.checkpoint import Network
 from specdec.ranks import Ranks
+from specdec.storage import write_json
 from specdec.tracking import log_table
 from specdec.training.muon import MuonAdamW
 
 OPTIMISERS = ("adamw", "muon")
 SCHEDULES = ("inverse_sqrt", "linear")
 _INITIAL_RATE = 1e-7
+_SAMPLES_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -151,7 +154,7 @@ class Seq2SeqModule(LightningModule):
             self._decoded.append(Decoded(example, self.validation.tokenizer.decode(row.tokens), row))
 
     def on_validation_epoch_end(self) -> None:
-        ranks, tokenizer = self.validation.ranks, self.validation.tokenizer
+        ranks = self.validation.ranks
         # Shares differ in size, so whole outputs are gathered and scored together, never each rank's score.
         decoded = [one for share in ranks.gather(self._decoded) for one in share]
         self._decoded = []
@@ -159,12 +162,16 @@ class Seq2SeqModule(LightningModule):
         self.latest_scores = {f"valid/{name}": score for name, score in scores.items()}
         for name, score in self.latest_scores.items():
             self.log(name, score, prog_bar=name == f"valid/{self.criterion}", batch_size=1)
-        samples = [
-            [tokenizer.decode(example.source), output, example.reference]
-            for example, output, _ in decoded[: self.validation.samples]
-        ]
-        if samples and not self.trainer.sanity_checking:
-            log_table(self.logger, "valid/samples", ["source", "output", "reference"], samples, step=self.global_step)
+        if self.validation.samples and ranks.first and not self.trainer.sanity_checking:
+            self._show(decoded[: self.validation.samples])
+
+    def _show(self, samples: list[Decoded]) -> None:
+        """The table goes to a file too, since not every logger has a place for one."""
+        columns, decode = ["source", "output", "reference"], self.validation.tokenizer.decode
+        rows = [[decode(example.source), output, example.reference] for example, output, _ in samples]
+        log_table(self.logger, "valid/samples", columns, rows, step=self.global_step)
+        table = {"updates": self.global_step, "samples": [dict(zip(columns, row, strict=True)) for row in rows]}
+        write_json(Path(self.trainer.default_root_dir) / "samples.json", table, _SAMPLES_VERSION)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["scores"] = self.latest_scores

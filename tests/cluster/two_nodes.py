@@ -12,7 +12,7 @@ import tempfile
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from tests.runs import DRAFTER, ROOT, VERIFIER, assert_close_training, ended, run, started
+from tests.runs import DRAFTER, LEARNING, ROOT, VERIFIER, assert_close_training, ended, run, started
 
 ADDRESSES = ("10.0.0.1", "10.0.0.2")
 UNSHARE = ("unshare", "--user", "--map-root-user", "--net")
@@ -55,8 +55,7 @@ def results(output_dir):
 
 def compare(nodes, folder):
     os.environ["SPECDEC_CACHE"] = str(folder / "cache")
-    learning = ("trainer.max_steps=40", "trainer.val_check_interval=40", "optimisation.learning_rate=2e-2")
-    run(folder, *VERIFIER, *learning, "optimisation.optimiser=muon")
+    run(folder, *VERIFIER, *LEARNING)
     run(folder, *DRAFTER, "data.limit=9")
     run_on(nodes, folder, *DRAFTER, "data.limit=9", "output_dir=drafter")
     assert_close_training(folder / "drafter", folder / "outputs/smoke/wmt14_ende_drafter")

@@ -2,7 +2,7 @@ import pytest
 
 import specdec
 from specdec.decoding.engine import Engine
-from tests.runs import DRAFTER, VERIFIER, refusal, run
+from tests.runs import DRAFTER, LEARNING, VERIFIER, refusal, run
 
 DISTIL = (*DRAFTER, "task=distill", "distill.shard_size=30")  # seven shards
 
@@ -11,8 +11,7 @@ DISTIL = (*DRAFTER, "task=distill", "distill.shard_size=30")  # seven shards
 def folder(tmp_path_factory):
     """Holds a verifier whose output depends on its source, and the corpus that one rank distils from it."""
     folder = tmp_path_factory.mktemp("distill")
-    learning = ("trainer.max_steps=40", "trainer.val_check_interval=40", "optimisation.learning_rate=2e-2")
-    run(folder, *VERIFIER, *learning, "optimisation.optimiser=muon")
+    run(folder, *VERIFIER, *LEARNING)
     run(folder, *DISTIL, "output_dir=whole")
     return folder
 

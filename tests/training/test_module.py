@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import shutil
+from statistics import fmean
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from specdec.data.toy import toy_root
 from specdec.training.drafter import DrafterModule
 from specdec.training.module import Optimisation, Seq2SeqModule
 from specdec.training.verifier import VerifierModule
+from tests import tiny
 from tests.runs import DRAFTER, VERIFIER, checkpoint, first_gradient, logged, refusal, run
 
 
@@ -96,12 +98,15 @@ def test_a_drafter_logs_the_rounds_that_decoding_really_gets(folder, monkeypatch
     tokens_a_round = sum(len(result.token_ids) for result in results) / rounds
     assert tokens_a_round > 1
     assert logged(out, "valid/tokens_per_round") == {11: pytest.approx(tokens_a_round)}
+    decoded = tiny.decode(decoder.engine, decoder.tokenizer.encode(sources), block_size=4)
+    history = [(len(block), kept) for row in decoded for block, kept in row.history]
     shares = [logged(out, f"valid/acceptance_{position}")[11] for position in (1, 2, 3, 4)]
-    assert shares[0] >= shares[-1] and sum(shares) >= sum(result.accepted for result in results) / rounds - 1e-6
+    assert shares == pytest.approx([fmean(kept >= n for size, kept in history if size >= n) for n in (1, 2, 3, 4)])
     rows = [
         [source, result.text, reference] for source, result, reference in zip(sources, results, references, strict=True)
     ]
     assert tables == [(12, "valid/samples", ["source", "output", "reference"], rows[:3])]
+    assert [list(row.values()) for row in json.loads((out / "samples.json").read_text())["samples"]] == rows[:3]
     assert min(logged(out, "train/tokens_per_second").values()) > 0
     assert logged(out, "train/glancing_ratio")[6] == pytest.approx(0.4)
 
@@ -175,8 +180,7 @@ def test_a_run_that_diverges_stops_and_writes_no_model(tmp_path):
 def test_a_profilers_report_is_shown(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     run(tmp_path, *VERIFIER, "trainer.profiler=simple")
-    report = caplog.text + "".join(file.read_text() for file in tmp_path.rglob("fit*.txt"))
-    assert "run_training_batch" in report
+    assert "run_training_batch" in caplog.text
 
 
 @pytest.mark.parametrize(

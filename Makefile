@@ -4,13 +4,14 @@ TORCH ?= 2.13.0
 BIN := .venv/bin
 RUN := $(BIN)/python run.py
 READY := .venv/ready
+RECIPES := wmt14_ende wmt14_deen wmt16_enro wmt16_roen cnndm xsum
 
 .DEFAULT_GOAL := help
 .NOTPARALLEL:
-.PHONY: $(shell sed -n 's/^\([a-z0-9_-]*\):.*\#\#.*/\1/p' Makefile)
+.PHONY: $(shell sed -n 's/^\([a-z0-9_ -]*\):.*\#\#.*/\1/p' Makefile)
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9_%-]+:.*## / {printf "  %-20s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9_ -]+:.*## / {printf "  %-22s %s\n", $$1, $$2}' Makefile
 
 install: $(READY) ## Build .venv
 
@@ -44,8 +45,46 @@ multi30k: $(READY) ## The paper in small: train a verifier and its drafter on Mu
 	$(RUN) experiment=multi30k_ende_drafter $(ARGS)
 	$(RUN) experiment=multi30k_ende_eval $(ARGS)
 
+wmt14_ende wmt14_deen: ## The paper's WMT14 recipes: verifier, drafter, evaluation
+wmt16_enro wmt16_roen: ## Its WMT16 recipes
+cnndm xsum: ## Its summarisation recipes
+$(RECIPES): $(READY)
+	$(RUN) experiment=$@_verifier $(ARGS)
+	$(RUN) experiment=$@_drafter $(ARGS)
+	$(RUN) experiment=$@_eval $(ARGS)
+
+smoke: $(READY) ## Run all six recipes, shrunk and offline
+	$(MAKE) $(RECIPES) ARGS='debug=smoke $(ARGS)'
+
+sweep-block-size: ## Sweep the Multi30k pair's block size
+sweep-beta-tau: ## Sweep its β and τ
+sweep-block-size sweep-beta-tau: $(READY)
+	$(RUN) experiment=multi30k_ende_eval sweep=$(subst -,_,$(@:sweep-%=%)) $(ARGS)
+
+sweep-learning-rate: ## Sweep the Multi30k drafter's learning rate, at 400 updates
+sweep-glancing: ## Sweep its glancing schedule
+sweep-depth: ## Sweep its depth
+ablation: ## Train it without glancing, distillation or inherited weights
+sweep-learning-rate sweep-glancing sweep-depth ablation: $(READY)
+	$(RUN) experiment=multi30k_ende_drafter sweep=$(subst -,_,$(@:sweep-%=%)) trainer.max_steps=400 $(ARGS)
+
+tune: $(READY) ## Find the Multi30k pair's fastest settings within a quality budget
+	$(RUN) experiment=multi30k_ende_eval task=tune $(ARGS)
+
+analyses: $(READY) ## Run the paper's analyses on the Multi30k pair
+	$(RUN) experiment=multi30k_ende_eval task=analyse $(ARGS)
+
+dashboard: $(READY) ## Create the W&B workspace
+	$(RUN) task=dashboard logger=wandb $(ARGS)
+
 test: $(READY) ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+
+test-gpu: $(READY) ## Run the tests that need a CUDA device, and fail without one
+	SPECDEC_REQUIRE_GPU=1 $(BIN)/pytest tests/gpu $(ARGS)
+
+two-nodes: $(READY) ## Train, distil and evaluate across two network namespaces
+	$(BIN)/python -m tests.cluster.two_nodes
 
 lint: $(READY) ## Run ruff and mypy
 	$(BIN)/ruff check .
@@ -58,3 +97,6 @@ bench: .venv/bench ## Time specdec beside transformers and CTranslate2
 parity: $(READY) ## Check that t5-base and bart-large-cnn write the same ids as under transformers
 	$(BIN)/python -m benchmarks.parity t5 $(ARGS)
 	$(BIN)/python -m benchmarks.parity bart $(ARGS)
+
+bench-prepare: $(READY) ## Time the preparation of 4.5 million pairs
+	$(BIN)/python benchmarks/prepare.py $(ARGS)

@@ -16,7 +16,7 @@ from tests.tiny import EOS
 CPU = torch.device("cpu")
 
 
-def random_drafter(generator, kernels, sources, expected):
+def random_drafter(generator, kernels, sources, expected, oracle):
     def noisy(row):
         rest = expected[sources.index(row.source)][len(row.tokens) :]
         guess = [token if generator.random() < 0.8 else generator.randrange(tiny.VOCAB) for token in rest]
@@ -33,6 +33,10 @@ def random_drafter(generator, kernels, sources, expected):
         model(),
         model(vocab_size=generator.choice([20, 50]), max_positions=6, positions="learned"),
         model(block_size=4, copy_source=True, max_positions=generator.choice([5, 64])),
+        *(
+            tiny.drafter(kind, oracle, lambda n: tune(n, CPU, "exact", kernels))
+            for kind in ("states", "heads", "combined")
+        ),
     ]
 
 
@@ -43,7 +47,7 @@ def test_any_drafter_gives_the_greedy_output_at_any_block_and_batch_size(seed, k
     oracle, sources, limit = tiny.network(seed, **shape), tiny.sources(7, seed), generator.randrange(10, 25)
     expected = [tiny.naive_greedy(oracle, source, limit) for source in sources]
     verifier = tune(tiny.network(seed, **shape), CPU, "exact", kernels)
-    for drafter in [None, *random_drafter(generator, kernels, sources, expected)]:
+    for drafter in [None, *random_drafter(generator, kernels, sources, expected, oracle)]:
         engine = tiny.engine(verifier, drafter)
         for block_size in ["auto", *(generator.sample([1, 2, 3, 5, 8, 40], 2) if drafter else [])]:
             batch_size = generator.choice([1, 2, 3, 8])

@@ -21,6 +21,7 @@ DRAFTERS = {
     "trimmed": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB - 1)),
     "spec": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB, block_size=3)),
     "copy": CopyDrafter,
+    **{kind: lambda kind=kind: tiny.drafter(kind, verifier()) for kind in ("states", "heads", "combined")},
 }
 
 
@@ -45,9 +46,11 @@ def exact_distribution(shaping, output=(), chance=1.0, network=None):
     return {sequence: p for branch in branches for sequence, p in branch.items()}
 
 
-def sample(drafter, **settings):
+def sample(drafter, on_device=False, **settings):
     settings = {"do_sample": True, "seed": 0, "max_new_tokens": LENGTH, "batch_size": 500} | settings
-    return tiny.decode(tiny.engine(verifier(), drafter), [SOURCE] * SAMPLES, **settings)
+    engine = tiny.engine(verifier(), drafter)
+    engine.on_device = on_device
+    return tiny.decode(engine, [SOURCE] * SAMPLES, **settings)
 
 
 def p_value(rows, exact):
@@ -70,6 +73,11 @@ def test_samples_follow_the_verifier_with_a_drafter_that_mostly_disagrees(name, 
     assert p_value(rows, exact_distribution(shaping)) > 0.001
     if name != "none":
         assert 0 < sum(row.accepted for row in rows) < 0.5 * sum(row.drafted for row in rows)
+
+
+@pytest.mark.parametrize("name", ["autoregressive", "combined"])
+def test_samples_follow_the_verifier_when_drafts_stay_on_the_device(name):
+    assert p_value(sample(DRAFTERS[name](), on_device=True), exact_distribution({})) > 0.001
 
 
 @pytest.mark.parametrize("name", ["autoregressive", "copy"])
@@ -118,4 +126,6 @@ def test_a_vanishing_temperature_is_greedy():
 
 
 def test_a_token_with_no_weight_is_never_drawn():
-    assert draw(torch.tensor([[0.0, 0.2, 0.0, 0.1, 0.0]] * 2), torch.tensor([[0.0], [1 - 2**-53]], dtype=torch.float64)).tolist() == [[3], [1]]
+    assert draw(
+        torch.tensor([[0.0, 0.2, 0.0, 0.1, 0.0]] * 2), torch.tensor([[0.0], [1 - 2**-53]], dtype=torch.float64)
+    ).tolist() == [[3], [1]]

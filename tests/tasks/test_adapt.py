@@ -1,0 +1,118 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+import specdec
+from specdec.data.states import Example, StateStore
+from specdec.data.toy import toy_root
+from specdec.training import adapting
+from tests import commands
+from tests.models.test_gpt2 import gpt2
+
+SMALL = ["adapt.width=32", "adapt.feed_forward=64", "adapt.layers=1", "adapt.block_size=3", "adapt.recombined=0.2"]
+SMALL += ["adapt.held_out=20", "data.batch_tokens=300", "trainer.precision=32", "optimisation.learning_rate=1e-2"]
+
+
+@pytest.fixture
+def texts():
+    return (toy_root() / "toy" / "train.src").read_text().splitlines()[:400]
+
+
+@pytest.fixture
+def adapt(tmp_path, texts):
+    (tmp_path / "sources.txt").write_text("\n".join(texts))
+    given = [f"verifier.path={commands.pair() / 'verifier'}", f"input={tmp_path / 'sources.txt'}"]
+    return ["experiment=adapt", *given, f"output_dir={tmp_path / 'run'}", "decoding.max_new_tokens=12", *SMALL]
+
+
+def provenance(tmp_path):
+    return json.loads((tmp_path / "run/model/config.json").read_text())["provenance"]
+
+
+@pytest.mark.parametrize(("kind", "least"), [("autoregressive", 1.7), ("heads", 1.3)])
+def test_a_drafter_learns_its_verifier_and_leaves_the_output_alone(capsys, adapt, tmp_path, texts, kind, least):
+    ran = commands.succeed(capsys, *adapt, f"adapt.kind={kind}", "trainer.max_steps=150")
+    assert "held-out sources" in ran.stdout
+    verifier = commands.pair() / "verifier"
+    plain = specdec.load(verifier).generate(texts[:30], **commands.SETTINGS)
+    drafted = specdec.load(verifier, tmp_path / "run/model").generate(texts[:30], block_size=3, **commands.SETTINGS)
+    assert [result.token_ids for result in drafted] == [result.token_ids for result in plain]
+    assert sum(len(result.token_ids) for result in drafted) > least * sum(result.rounds for result in drafted)
+
+
+def test_an_untrained_drafter_is_said_not_to_pay_and_fits_no_other_weights(capsys, adapt, tmp_path, monkeypatch):
+    monkeypatch.setattr("specdec.evaluation.payoff.Payoff.speed_up", 0.98)
+    assert "does not pay" in commands.succeed(capsys, *adapt, "trainer.max_steps=1").stdout
+    with pytest.raises(specdec.SpecDecError, match="other weights"):
+        specdec.load(commands.pair() / "drafter", tmp_path / "run/model")
+    with pytest.raises(specdec.SpecDecError, match="is a drafter"):
+        specdec.load(tmp_path / "run/model")
+
+
+def test_an_interrupted_run_keeps_its_states_and_updates(capsys, adapt, tmp_path, monkeypatch):
+    adapt += ["trainer.max_steps=10", "checkpoint_every=2"]
+    step, steps = adapting.AdaptModule.training_step, []
+
+    def counted(module, batch):
+        steps.append(module.global_step)
+        if len(steps) == 6:
+            raise KeyboardInterrupt
+        return step(module, batch)
+
+    monkeypatch.setattr(adapting.AdaptModule, "training_step", counted)
+    assert commands.run(capsys, *adapt).error
+    states = (tmp_path / "run/states/states.json").read_text()
+    assert "adapt.layers was 1" in commands.run(capsys, *adapt, "adapt.layers=2").error
+    commands.succeed(capsys, *adapt)
+    assert steps == [*range(6), *range(4, 10)]
+    assert (tmp_path / "run/states/states.json").read_text() == states
+
+
+def test_the_clock_ends_training_and_the_states_keep_to_their_budget(capsys, adapt, tmp_path):
+    commands.succeed(capsys, *adapt, "trainer.max_time=00:00:00:02", "adapt.disk_gigabytes=0.0001")
+    assert 90_000 < (tmp_path / "run/states/states.f16").stat().st_size <= 100_000
+    assert provenance(tmp_path)["updates"] >= 1
+
+
+def test_a_decoder_only_verifier_gets_a_drafter(capsys, adapt, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.models.test_gpt2.VOCAB", 90)
+    gpt2(tmp_path / "gpt2")
+    shutil.copy(commands.pair() / "sentencepiece.model", tmp_path / "gpt2")
+    commands.succeed(capsys, *adapt, f"verifier.path={tmp_path / 'gpt2'}", "trainer.max_steps=30")
+    decoder = specdec.load(tmp_path / "gpt2", tmp_path / "run/model")
+    drafted, plain = (decoder.generate(["a dog"], block_size=size, min_new_tokens=12)[0] for size in (3, 0))
+    assert drafted.token_ids == plain.token_ids and drafted.accepted
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("input=null", "Set input"),
+        ("adapt.kind=head", "Did you mean 'heads'"),
+        ("adapt.width=30", "multiple"),
+        ("trainer.max_time=soon", "DD:HH:MM:SS"),
+        ("decoding.num_beams=3", "greedy"),
+        ("trainer.devices=2", "one device"),
+    ],
+)
+def test_bad_settings_are_refused_before_any_work(capsys, adapt, tmp_path, setting, message):
+    assert message in commands.run(capsys, *adapt, setting).error
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_store_returns_what_it_was_given_and_drops_what_a_kill_left(tmp_path):
+    examples = [
+        Example(torch.full((n, 4), 1.0 * n), torch.full((n + 1, 4), -1.0 * n), [n] * (n + 2)) for n in (1, 2, 3)
+    ]
+    StateStore(tmp_path, 4).append(examples[:2], 2, 1.0)
+    with (tmp_path / "states.f16").open("ab") as file:
+        file.write(b"cut off")
+    store = StateStore(tmp_path, 4)
+    store.append(examples[2:], 1, 1.0)
+    batch = next(store.batches(100, seed=0))
+    for row, example in enumerate(examples):
+        assert batch["encoded"][row, : batch["source_lengths"][row]].equal(example.encoded)
+        assert batch["states"][row, : batch["lengths"][row]].equal(example.states)
+        assert batch["tokens"][row, : len(example.tokens)].tolist() == example.tokens

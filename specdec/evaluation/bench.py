@@ -61,6 +61,9 @@ class Bench:
         batch = max(system.settings.batch_size or 1 for system in systems.values())
         turn = turn or max(len(share) // _TURNS, batch * _BATCHES_A_TURN if batch > 1 else 1)
 
+        for system in systems.values() if batch > 1 else ():
+            system(share[:batch])  # a new shape has first-time costs, which a warm-up on one source does not meet
+
         outcomes = {}
         for name, timed in take_turns(systems, share, turn, hidden=not self.ranks.first).items():
             whole = self.ranks.collect(list(zip(timed.outputs, timed.each, strict=True)))

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _DRAFTING = {"specdec": "strict", "specdec_relaxed": "relaxed"}  # with their names in a sweep's table
-_PROFILED = 40  # examples, at most, that are decoded again to see where the time goes
+_PROFILED = (3, 40)  # a tenth of the examples, within these bounds, is decoded again to see where the time goes
 
 
 def run(config: Config, make_logger: Callable[[], "Logger"]) -> dict[str, float] | None:
@@ -83,7 +83,7 @@ def _report(
         _add_paper_scores(figures, outputs, bench.references, language)
     drafting = {name: outcomes[name].rows for name in _DRAFTING if name in outcomes}
     batch = systems["greedy"].settings.batch_size or 1
-    profiled = _spread(len(bench.sources), max(min(len(bench.sources) // 10, _PROFILED), batch))
+    profiled = _spread(len(bench.sources), max(min(len(bench.sources) // 10, _PROFILED[1]), _PROFILED[0], batch))
     sample = [bench.sources[index] for index in profiled]
     decoding = {name: asdict(system.settings) for name, system in systems.items()}
     return {

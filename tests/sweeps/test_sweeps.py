@@ -69,8 +69,8 @@ def test_a_killed_job_is_one_failure_and_a_killed_sweep_leaves_no_job_running(tm
         with pipe.open("w"):
             [job] = subprocess.check_output(["pgrep", "-P", str(sweep.pid)]).split()
             os.kill(int(job), signal.SIGKILL)
-            while not (tmp_path / "1" / "job.json").exists():
-                time.sleep(0.05)
+        while not (tmp_path / "1" / "job.json").exists() and sweep.poll() is None:
+            time.sleep(0.05)
         with pipe.open("w"):
             sweep.kill()
             sweep.communicate(timeout=120)  # until the job too has let go of standard error

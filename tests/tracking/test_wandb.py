@@ -3,8 +3,10 @@
 import os
 import pty
 import re
+import select
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 import wandb
@@ -31,16 +33,17 @@ def log_a_number(folder):
 def test_with_no_key_a_run_at_a_terminal_goes_offline_and_says_how_to_sync(tmp_path, home):
     keyboard, terminal = pty.openpty()
     command = [sys.executable, cli.CONF.parent / "run.py", *on_pair(tmp_path), "logger=wandb"]
-    done = subprocess.run(command, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE, text=True, timeout=300)
-    os.close(terminal)
-    shown = b""
-    with pytest.raises(OSError):  # the terminal has been read to its end
-        while chunk := os.read(keyboard, 4096):
-            shown += chunk
-    os.close(keyboard)
+    with subprocess.Popen(command, stdin=terminal, stderr=terminal, stdout=subprocess.PIPE, text=True) as done:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError):  # as when the terminal has been read to its end
+            while select.select([keyboard], [], [], 300)[0] and (chunk := os.read(keyboard, 4096)):
+                shown += chunk
+        os.close(keyboard)
+        stdout = done.communicate(timeout=60)[0]
 
     [logged] = offline_runs(tmp_path)
-    assert done.returncode == logged.exit_code == 0 and "wandb" not in done.stdout
+    assert done.returncode == logged.exit_code == 0 and "wandb" not in stdout
     assert "no W&B key" in shown.decode() and f"wandb sync {logged.folder}" in shown.decode()
     assert logged.logged("beam/bleu") == [read(tmp_path / "report.json")["systems"]["beam"]["bleu"]]
     assert len(logged.table("evaluation/samples")["data"]) == EXAMPLES

@@ -19,7 +19,8 @@ def run(config: Config) -> None:
         )
     project = config.logger["project"]
     try:
-        print(workspace(config.logger["entity"] or wandb.Api().default_entity, project).save().url)
+        entity = config.logger["entity"] or wandb.Api().default_entity or ""
+        print(workspace(entity, project).save().url)
     except Exception as error:  # the library passes on whatever its connection raises
         raise SpecDecError(
             f"W&B did not save the workspace ({error}). Check the network, logger.entity and logger.project, "

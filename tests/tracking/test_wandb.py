@@ -8,7 +8,6 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import pytest
 import wandb
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf

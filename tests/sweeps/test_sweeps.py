@@ -8,6 +8,9 @@ from dataclasses import replace
 
 import pytest
 
+# On import it closes all logging handlers. Within a test, the one of rouge-score would take a captured stream with it.
+import submitit  # noqa: F401
+
 from specdec import cli
 from specdec.sweeps import jobs
 from specdec.usage import options

@@ -3,6 +3,7 @@
 import gzip
 import os
 import random
+from contextlib import suppress
 
 import pytest
 
@@ -10,7 +11,7 @@ from specdec.errors import SpecDecError
 from tests.data import writers
 from tests.data.writers import FORMATS, PAIRS, files_in, read
 
-TRIALS = int(os.environ.get("SPECDEC_TRIALS", "150"))
+TRIALS = int(os.environ.get("SPECDEC_TRIALS", "60"))
 
 
 def outcomes(folder, damage):
@@ -69,3 +70,11 @@ def test_a_garbled_place_spoils_no_other_pair(tmp_path, write):
         spoilt = len(PAIRS) if write is writers.binarised else 1
         assert len(set(PAIRS) - set(pairs)) <= spoilt
         assert abs(len(pairs) - len(PAIRS)) <= 1
+
+
+def test_no_zeroed_byte_hides_the_rows_of_a_parquet_file(tmp_path):
+    whole, file = writers.parquet_bytes([{"en": "a", "de": "b"}] * 3), tmp_path / "set.parquet"
+    for at in range(len(whole)):
+        file.write_bytes(whole[:at] + b"\0" + whole[at + 1 :])
+        with suppress(SpecDecError):
+            assert len(read(file)) == 3

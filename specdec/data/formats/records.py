@@ -52,6 +52,8 @@ class Parquet(_Records):
                     for row in batch.to_pylist():
                         number += 1
                         yield f"{file}, row {number},", row
+                if number != table.metadata.num_rows:  # a damaged page header can hide rows with no error
+                    raise ValueError(f"{number:,} of its {table.metadata.num_rows:,} rows can be read")
             except (pyarrow.ArrowException, OSError, EOFError, ValueError, zlib.error) as error:
                 raise SpecDecError(f"{file} is cut off or is not Parquet ({error}). Copy it again.") from error
 

@@ -76,7 +76,7 @@ def cast(network, dtype):
     return network.to(dtype)
 
 
-def state_reader(verifier, kind, seed=3):
+def state_reader(verifier, kind, seed=4):
     vocab, width = verifier.embedding.shape
     shape = Shape(kind, 12, 2, 17, 2, 3, shortlist=vocab - 1, verifier_width=width, cross=verifier.encoder is not None)
     reader = scramble(KINDS[kind](shape), seed)

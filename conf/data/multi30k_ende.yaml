@@ -1,5 +1,5 @@
 train: multi30k/train
 valid: multi30k/val
 test: multi30k/test2016
-vocab_size: 3000
-batch_tokens: 1200
+vocab_size: 2000
+batch_tokens: 1300

@@ -13,7 +13,7 @@ drafter:
 model:
   block_size: 10
   block_positions: true
-  decoder_layers: 2
+  shifted: true
   embedding_dropout: 0.0
 distill:
   recombined: 4
@@ -26,8 +26,8 @@ data:
   batch_tokens: 600
 optimisation:
   optimiser: muon
-  learning_rate: 4e-3
+  learning_rate: 3e-3
   warmup_steps: 50
   schedule: linear
 trainer:
-  max_steps: 6000
+  max_steps: 5500

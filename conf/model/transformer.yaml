@@ -15,3 +15,4 @@ block_size: null
 copy_source: null
 positions_every_layer: null
 block_positions: null
+shifted: null

@@ -7,7 +7,7 @@ from specdec.errors import SpecDecError, unknown
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
 POSITIONS = ("sinusoidal", "sinusoidal_marian", "learned", "relative")
-_MAY_BE_ZERO = ("position_offset", "encoder_layers")
+_MAY_BE_ZERO = ("position_offset", "encoder_layers", "mask_token")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ class Architecture:
     copy_source: bool = False  # a mask's input is an attention over the source's embeddings
     positions_every_layer: bool = False
     block_positions: bool = False  # each token also learns how far it stands from the first mask
+    shifted: bool = False  # each position reads the token before its own, as in the verifier whose layers it inherits
+    mask_token: int = 3  # the unknown word; this is its id in specdec's vocabularies and in fairseq's
 
     @classmethod
     def from_options(cls, options: dict[str, Any]) -> "Architecture":

@@ -9,8 +9,6 @@ from specdec.models.architecture import Architecture
 from specdec.models.cache import Cache
 from specdec.models.transformer import EncoderDecoder
 
-MASK = 3  # the unknown word, in specdec's vocabularies as in fairseq's
-
 
 class Layout(NamedTuple):
     """Where each of (rows, tokens) stands when training packs several prefixes, each with its masks, in a row."""
@@ -24,7 +22,7 @@ class SpecDrafter(EncoderDecoder):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
         assert architecture.block_size is not None
-        self.block_size = architecture.block_size
+        self.block_size, self.mask = architecture.block_size, architecture.mask_token
         width = architecture.width
         self.copy_query = nn.Linear(width, width, bias=False) if architecture.copy_source else None
         self.block_positions = nn.Embedding(2 * self.block_size, width) if architecture.block_positions else None
@@ -45,6 +43,8 @@ class SpecDrafter(EncoderDecoder):
         else:
             lengths, segments, positions = layout, None, torch.arange(tokens.shape[1], device=tokens.device)
             offsets = positions + torch.tensor([[self.block_size - n] for n in lengths], device=tokens.device)
+        if self.architecture.shifted:
+            tokens = tokens.roll(1, 1).masked_fill_(positions == 0, self.mask)
         table = self.decoder_input.positions
         where = None if table is None else table(positions)
 
@@ -52,7 +52,7 @@ class SpecDrafter(EncoderDecoder):
         if self.copy_query is not None:
             assert source is not None and where is not None
             copied = self._copy(self.copy_query(where), source, memory.lengths[: len(tokens)])
-            embedded = torch.where((tokens == MASK)[..., None], copied, embedded)
+            embedded = torch.where((tokens == self.mask)[..., None], copied, embedded)
         every_layer = self.architecture.positions_every_layer
         x = self.decoder_input(embedded, None if every_layer else where)
         if self.block_positions is not None:

@@ -99,7 +99,7 @@ class StateStepper(StateReader):
 
     def forward(self, states: Tensor, embedded: Tensor, memory: Cache | None, past: Cache | None = None) -> Tensor:
         """All (rows, tokens, verifier width). The first token follows no state, and gets zeros for one."""
-        x = self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1))
+        x = self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1)).to(self.dtype)
         return self.state(self.decoder(x, memory=memory, past=past))
 
 

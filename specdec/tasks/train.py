@@ -210,7 +210,8 @@ def _network(config: Config, tokenizer: Tokenizer, given: Checkpoint | None) -> 
         weights = {name: weight.detach().clone() for name, weight in given.network.named_parameters()}
         return assemble(replace(given.network.architecture, **changes), weights, given.folder)
     vocab_size = given.network.architecture.vocab_size if given else max(tokenizer.vocabulary().values()) + 1
-    architecture = Architecture.from_options({**config.model, "vocab_size": vocab_size})
+    tokens = {"vocab_size": vocab_size, "mask_token": tokenizer.vocabulary().get("<unk>")}
+    architecture = Architecture.from_options({**config.model, **tokens})
     torch.manual_seed(config.seed)
     network = build(architecture)
     network.initialise()

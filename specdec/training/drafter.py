@@ -56,7 +56,7 @@ class DrafterModule(Seq2SeqModule):
         network, source = self.network, batch["source"]
         memory = network.encode(source, batch["source_lengths"])
         prefix_lengths = draw_prefix_lengths(batch["target_lengths"], self.masking.prefixes)
-        blocks = mask_blocks(batch["target"], batch["target_lengths"], prefix_lengths, network.block_size)
+        blocks = mask_blocks(batch["target"], batch["target_lengths"], prefix_lengths, network.block_size, network.mask)
 
         def at_masks(blocks: Blocks) -> Tensor:
             return network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked]

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specdec.models.spec_drafter import MASK, Layout
+from specdec.models.spec_drafter import Layout
 
 
 class Blocks(NamedTuple):
@@ -29,7 +29,7 @@ def draw_prefix_lengths(target_lengths: Tensor, count: int) -> Tensor:
     return torch.minimum((share * target_lengths[:, None]).long(), target_lengths[:, None] - 1)
 
 
-def mask_blocks(target: Tensor, target_lengths: Tensor, prefix_lengths: Tensor, block_size: int) -> Blocks:
+def mask_blocks(target: Tensor, target_lengths: Tensor, prefix_lengths: Tensor, block_size: int, mask: int) -> Blocks:
     rows, count = prefix_lengths.shape
     ends = (prefix_lengths + block_size).cumsum(1)
     columns = torch.arange(int(ends.max()), device=target.device).repeat(rows, 1)
@@ -39,7 +39,7 @@ def mask_blocks(target: Tensor, target_lengths: Tensor, prefix_lengths: Tensor, 
     positions = offsets + prefix_lengths.gather(1, example)
     labels = target.gather(1, positions.clamp(max=target.shape[1] - 1))
     masked = (offsets >= 0) & (segments < count) & (positions < target_lengths[:, None])
-    return Blocks(labels.masked_fill(offsets >= 0, MASK), labels, Layout(segments, positions, offsets), masked)
+    return Blocks(labels.masked_fill(offsets >= 0, mask), labels, Layout(segments, positions, offsets), masked)
 
 
 def glance(blocks: Blocks, predictions: Tensor, ratio: float) -> Blocks:

@@ -9,7 +9,7 @@ from specdec.decoding.job import Job
 from specdec.decoding.row import UNREAD, Draft, Row, until_eos
 from specdec.decoding.rules import best_tokens
 from specdec.decoding.runner import known, readable, seats_for
-from specdec.models.spec_drafter import MASK, SpecDrafter
+from specdec.models.spec_drafter import SpecDrafter
 
 _TYPICAL_PREFIX = 10
 
@@ -62,7 +62,7 @@ class _Drafting:
             seats.seat(rows)
             if network.architecture.copy_source:
                 self.source = network.pad([readable(network, row.source) for row in rows])
-        inputs = [known(network, row.tokens) + [MASK] * network.block_size for row in rows]
+        inputs = [known(network, row.tokens) + [network.mask] * network.block_size for row in rows]
         assert seats.memory is not None
         hidden = network.decode(network.pad(inputs), list(map(len, inputs)), self.source, seats.memory)
         masks = [states[len(row.tokens) : len(row.tokens) + size] for states, row in zip(hidden, rows, strict=True)]

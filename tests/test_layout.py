@@ -21,14 +21,18 @@ def imported(file):
 @pytest.mark.parametrize("layer", LEVELS)
 def test_a_layer_imports_only_those_below_it(layer):
     files = [*(ROOT / "specdec").glob(f"{layer}.py"), *(ROOT / "specdec" / layer).rglob("*.py")]
-    forbidden = tuple(f"specdec.{other}." for other, level in LEVELS.items() if level >= LEVELS[layer] and other != layer)
+    forbidden = tuple(
+        f"specdec.{other}." for other, level in LEVELS.items() if level >= LEVELS[layer] and other != layer
+    )
     if layer == "training":  # validation scores its outputs as an evaluation does
         forbidden = tuple(name for name in forbidden if name != "specdec.evaluation.")
     assert files
     assert [(file.name, name) for file in files for name in imported(file) if f"{name}.".startswith(forbidden)] == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
+)
 def test_links_lead_to_files_and_headings_that_exist(page):
     for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         file = page.parent / target if target else page

@@ -15,7 +15,7 @@ from specdec.models.checkpoint import GenerationConfig, build
 from specdec.models.state_drafter import KINDS, Shape
 
 VOCAB = 37
-EOS = 2
+EOS, MASK = 2, 3
 NEAR_TIE = 1e-4
 DRAFTERS = ("copy", "autoregressive", "spec", "states", "heads", "combined")
 

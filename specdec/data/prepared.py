@@ -99,7 +99,12 @@ def _sample(pairs: Iterable[TextPair], characters: int) -> tuple[list[TextPair],
 
 
 def prepare(
-    split: Split, tokenizer: Tokenizer, max_length: int, truncate: bool = False, workers: int | None = None
+    split: Split,
+    tokenizer: Tokenizer,
+    max_length: int,
+    truncate: bool = False,
+    workers: int | None = None,
+    prefix: str = "",
 ) -> Prepared:
     """`split` as token ids, from the cache or tokenised now. With `truncate` a long source is cut, not dropped."""
     if max_length < 2:
@@ -107,14 +112,21 @@ def prepare(
     pack = partial(_pack, max_length=max_length, truncate=truncate)
 
     def build(folder: Path) -> None:
-        if isinstance(split, Binarised) and split.dictionaries() == [getattr(tokenizer, "tokens", None)] * 2:
+        if (
+            not prefix
+            and isinstance(split, Binarised)
+            and split.dictionaries() == [getattr(tokenizer, "tokens", None)] * 2
+        ):
             blocks: Iterator[_Block] = map(pack, chunks(split.id_pairs(), _CHUNK))
         else:
-            blocks = parallel_map(lambda texts: pack(_encode(texts, tokenizer)), chunks(split.pairs(), _CHUNK), workers)
+            blocks = parallel_map(
+                lambda texts: pack(_encode(texts, tokenizer, prefix)), chunks(split.pairs(), _CHUNK), workers
+            )
         _write(folder, blocks, quiet=False)
 
     name = split.files[0].name  # it can give the order of a table's columns
     ingredients = [FORMAT_VERSION, split.files, name, split.sides, tokenizer.files, max_length, truncate]
+    ingredients += [prefix] if prefix else []
     prepared = Prepared(cached("prepared", ingredients, build))
     notes = [f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items()]
     if prepared.truncated:
@@ -133,10 +145,11 @@ def cut(ids: Sequence[int], length: int) -> list[int]:
     return [*ids[: length - 1], ids[-1]] if len(ids) > length else list(ids)
 
 
-def _encode(pairs: list[TextPair], tokenizer: Tokenizer) -> Iterator[Pair]:
+def _encode(pairs: list[TextPair], tokenizer: Tokenizer, prefix: str) -> Iterator[Pair]:
     """An empty side gets no ids at all: some tokenizers would give it two special ones, and hide that it is empty."""
     sources, targets = zip(*pairs, strict=True)
-    for pair, source, target in zip(pairs, tokenizer.encode(sources), tokenizer.encode_targets(targets), strict=True):
+    encoded = tokenizer.encode([prefix + source for source in sources])
+    for pair, source, target in zip(pairs, encoded, tokenizer.encode_targets(targets), strict=True):
         yield (source, target) if all(pair) else ([], [])
 
 

@@ -50,7 +50,9 @@ class StateStore:
     def __init__(self, folder: Path, width: int) -> None:
         self.folder, self.record = folder, folder / "states.json"
         self.summary = Summary(**read_json(self.record, FORMAT_VERSION)) if self.record.exists() else Summary(width)
-        self._states, self._tokens, self._lengths = (folder / name for name in ("states.f16", "tokens.i32", "lengths.i32"))
+        self._states, self._tokens, self._lengths = (
+            folder / name for name in ("states.f16", "tokens.i32", "lengths.i32")
+        )
         sizes = (self.bytes, 4 * self.summary.tokens, 8 * self.summary.examples)
         folder.mkdir(parents=True, exist_ok=True)
         for file, size in zip((self._states, self._tokens, self._lengths), sizes, strict=True):
@@ -66,7 +68,11 @@ class StateStore:
     def append(self, examples: Sequence[Example], sources: int, seconds: float) -> None:
         summary, limit = self.summary, torch.finfo(torch.float16).max
         try:
-            with self._states.open("ab") as states, self._tokens.open("ab") as tokens, self._lengths.open("ab") as sizes:
+            with (
+                self._states.open("ab") as states,
+                self._tokens.open("ab") as tokens,
+                self._lengths.open("ab") as sizes,
+            ):
                 for example in examples:
                     vectors = torch.cat(example[:2]).float().clamp_(-limit, limit).half().cpu().numpy()
                     states.write(vectors.astype("<f2").tobytes())
@@ -107,7 +113,9 @@ class StateStore:
                     vectors = torch.from_numpy(np.fromfile(file, "<f2", count * width)).view(-1, width)
                     parts.append(vectors.split([int(sources[row]), int(targets[row])]))
                     tokens.append(torch.tensor(all_tokens[token_ends[row] - targets[row] - 1 : token_ends[row]]))
-                encoded, states = (pad_sequence(list(side), batch_first=True).float() for side in zip(*parts, strict=True))
+                encoded, states = (
+                    pad_sequence(list(side), batch_first=True).float() for side in zip(*parts, strict=True)
+                )
                 yield StateBatch(
                     encoded=encoded,
                     source_lengths=sources[rows].tolist(),

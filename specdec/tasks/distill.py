@@ -54,8 +54,6 @@ def _distil(config: Config, ranks: Ranks) -> None:
 
 def output_settings(config: Config) -> dict[str, Any]:
     """The keys under `decoding` that distillation and validation follow: those that a model stores as defaults."""
-    if config.decoding.get("prefix"):
-        raise SpecDecError(f"task={config.task} takes no decoding.prefix. Put the prefix in the corpus's sources.")
     return {key: config.decoding[key] for key in _LENGTHS + _REPEATS if config.decoding.get(key) is not None}
 
 

@@ -48,4 +48,5 @@ def _subwords(data: DataConfig) -> Tokenizer:
 
 def training_pairs(config: Config, tokenizer: Tokenizer) -> Prepared:
     data = config.data
-    return prepare(corpora.split(data, "train"), tokenizer, data.max_length, data.truncate, data.workers)
+    prefix = config.decoding.get("prefix") or ""
+    return prepare(corpora.split(data, "train"), tokenizer, data.max_length, data.truncate, data.workers, prefix)

@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 
 # The keys, or starts of keys, that shape a model or its training.
 _SHAPING = (
-    *("seed", "model.", "optimisation.", "trainer.max_steps", "trainer.gradient_clip_val"),
+    *("seed", "model.", "optimisation.", "trainer.max_steps", "trainer.gradient_clip_val", "decoding.prefix"),
     *("data.source", "data.target", "data.vocab_size", "data.segmented"),
     *("data.max_length", "data.truncate", "data.batch_tokens"),
 )
@@ -71,10 +71,8 @@ def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Logger] | Non
     recipe = ranks.once(lambda: _recipe(config, ranks, tokenizer))
     module = _module(config, ranks, tokenizer)
     positions = min(module.network.architecture.max_positions, module.engine().verifier.architecture.max_positions)
-    examples = [
-        Example(cut(ids, positions), reference)
-        for ids, reference in zip(tokenizer.encode(sources), references, strict=True)
-    ]
+    encoded = tokenizer.encode([(config.decoding.get("prefix") or "") + source for source in sources])
+    examples = [Example(cut(ids, positions), reference) for ids, reference in zip(encoded, references, strict=True)]
 
     def write(folder: Path) -> None:
         provenance = {

@@ -5,8 +5,8 @@ from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.row import Row, States
 from specdec.decoding.settings import Settings
-from specdec.models.spec_drafter import MASK
 from tests import tiny
+from tests.tiny import MASK
 
 
 def begin(drafter, row):

@@ -6,10 +6,10 @@ import torch
 from specdec.errors import SpecDecError
 from specdec.models import packed
 from specdec.models.native.linear import Arena, NativeLinear
-from specdec.models.spec_drafter import MASK
 from specdec.models.tuning import choose_kernels, tune
 from specdec.models.weight_formats import narrowest_exact
 from tests import tiny
+from tests.tiny import MASK
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.usefixtures("no_gradients")

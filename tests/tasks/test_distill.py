@@ -34,6 +34,11 @@ def test_the_targets_are_the_verifiers_greedy_output(folder):
     assert targets == [result.text for result in decoder.generate(sources)]
 
 
+def test_a_prefix_goes_before_every_source(folder):
+    run(folder, *DISTIL, "decoding.prefix=the dog ", "output_dir=prefixed")
+    assert corpus(folder / "prefixed")[0] == [f"the dog {source}" for source in corpus(folder / "whole")[0]]
+
+
 def test_an_interrupted_run_goes_on_from_its_last_finished_shard(folder, empty_cache, monkeypatch):
     generate, sizes = Engine.generate, []
 

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdec.models.spec_drafter import MASK
 from specdec.training.drafter import DrafterModule, Masking
 from specdec.training.glancing import draw_prefix_lengths, glance, mask_blocks
 from specdec.training.module import Optimisation
 from tests import tiny
+from tests.tiny import MASK
 
 BLOCK = 6
 
@@ -42,17 +42,19 @@ def test_prefix_lengths_are_uniform_over_a_sentence():
 
 
 def test_the_loss_covers_the_masks_up_to_and_including_eos():
-    blocks = mask_blocks(torch.tensor([[7, 8, 9, 2, 1]]), torch.tensor([4]), torch.tensor([[0, 2]]), 3)
+    blocks = mask_blocks(torch.tensor([[7, 8, 9, 2, 1]]), torch.tensor([4]), torch.tensor([[0, 2]]), 3, MASK)
     assert blocks.tokens.tolist() == [[MASK] * 3 + [7, 8] + [MASK] * 3]
     assert blocks.masked.int().tolist() == [[1, 1, 1, 0, 0, 1, 1, 0]]
     assert blocks.labels[blocks.masked].tolist() == [7, 8, 9, 9, 2]
 
 
-def test_packed_examples_are_predicted_as_decoding_would_predict_each_alone():
-    network = tiny.network(block_size=BLOCK, block_positions=True, copy_source=True, positions_every_layer=True)
+@pytest.mark.parametrize("shifted", [False, True])
+def test_packed_examples_are_predicted_as_decoding_would_predict_each_alone(shifted):
+    options = {"block_positions": True, "copy_source": True, "positions_every_layer": True, "shifted": shifted}
+    network = tiny.network(block_size=BLOCK, **options)
     source, target, prefixes = torch.tensor([[5, 6, 7, 2]]), examples()[0][:1], [1, 7]
     memory = network.encode(source, [4])
-    blocks = mask_blocks(target, torch.tensor([14]), torch.tensor([prefixes]), BLOCK)
+    blocks = mask_blocks(target, torch.tensor([14]), torch.tensor([prefixes]), BLOCK, MASK)
     packed = network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked]
     inputs = [torch.tensor([target[0, :length].tolist() + [MASK] * BLOCK]) for length in prefixes]
     alone = [network.decode(tokens, [tokens.shape[1]], source, memory)[0, -BLOCK:] for tokens in inputs]
@@ -63,7 +65,7 @@ def test_packed_examples_are_predicted_as_decoding_would_predict_each_alone():
 def test_each_block_reveals_the_floor_of_its_wrong_predictions_times_the_ratio(ratio):
     for seed in range(20):
         target, lengths = examples(seed)
-        blocks = mask_blocks(target, lengths, draw_prefix_lengths(lengths, 3), BLOCK)
+        blocks = mask_blocks(target, lengths, draw_prefix_lengths(lengths, 3), BLOCK, MASK)
         wrong = blocks.masked & (torch.rand(blocks.masked.shape) < 0.7)
         after = glance(blocks, (blocks.labels + wrong)[blocks.masked], ratio)
         revealed = blocks.masked & ~after.masked

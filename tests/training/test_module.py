@@ -197,7 +197,6 @@ def test_a_profilers_report_is_shown(tmp_path, caplog, monkeypatch):
         ("validation.num_beams=0", "num_beams"),
         ("evaluation.metric=blue", "'bleu'"),
         ("data.max_length=2000", "positions"),
-        ("decoding.prefix=x", "decoding.prefix"),
     ],
 )
 def test_a_bad_setting_is_named_before_training(tmp_path, setting, named):

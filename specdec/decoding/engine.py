@@ -89,8 +89,9 @@ class Engine:
         self, sources: Sequence[list[int]], settings: Settings, verify: bool = True, margin: int = _MARGIN
     ) -> list[Row]:
         rows = self.rows(sources, settings, margin=margin)
-        for _ in self.rounds(rows, settings, verify):
-            pass
+        with torch.inference_mode(), full_precision(self.verifier.device):
+            for _ in self._steps(rows, settings, verify) if rows else ():
+                pass
         return rows
 
     def rounds(self, rows: list[Row], settings: Settings, verify: bool = True) -> Iterator[list[Row]]:

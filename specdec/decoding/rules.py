@@ -2,6 +2,7 @@
 
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +44,7 @@ class Relaxed(Strict):
         # Scores differ as log-probabilities do, so there is no need to normalise them.
         table = scores.numpy()
         verdicts = []
-        for row, row_scores, block, best in zip(rows, table, draft.blocks, best_tokens(scores).tolist(), strict=True):
+        for row, row_scores, block, best in zip(rows, table, draft.blocks, table.argmax(-1).tolist(), strict=True):
             failed = (n for n, token in enumerate(block) if not self._passes(row_scores[n], token, best[n]))
             kept = next(failed, len(block))
             row.relaxed += [len(row.tokens) + n for n in range(kept) if block[n] != best[n]]
@@ -53,8 +54,9 @@ class Relaxed(Strict):
     def _passes(self, scores: Any, token: int, best: int) -> bool:
         if token == best:
             return True
-        score = scores[token]
-        return bool(score > -torch.inf and scores[best] - score <= self.tau and (scores > score).sum() < self.beta)
+        score = scores.item(token)
+        near = score > -torch.inf and scores.item(best) - score <= self.tau
+        return near and int(np.count_nonzero(scores > score)) < self.beta
 
 
 class OnDevice(Relaxed):

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,13 +25,15 @@ def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = tor
     """Nested lists as a tensor. An ordinary copy to a GPU would first wait for all the work queued there."""
     if device.type == "cuda":
         return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=True).to(device, non_blocking=True)
+    if device.type == "cpu" and dtype == torch.int64:  # NumPy reads lists several times faster
+        return torch.from_numpy(np.array(values, np.int64))
     return torch.tensor(values, dtype=dtype, device=device)
 
 
 def upload_rows(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """(rows, longest). Lengths mask the padding, so its value does not matter."""
     width = max(map(len, rows))
-    return upload([[*row, *[0] * (width - len(row))] for row in rows], device)
+    return upload([row if len(row) == width else [*row, *[0] * (width - len(row))] for row in rows], device)
 
 
 @contextmanager

@@ -26,6 +26,11 @@ class AbsolutePositions(nn.Module):
         rows = (positions + self.offset).clamp_(max=self.weight.shape[0] - 1)
         return nn.functional.embedding(rows, self.weight)
 
+    def span(self, start: int, count: int) -> Tensor:
+        """(count, width) for consecutive positions. In a small model's step, each operation saved shows."""
+        vectors = self.weight[self.offset + start : self.offset + start + count]
+        return vectors if vectors.shape[0] == count else self(torch.arange(start, start + count, device=vectors.device))
+
 
 def _sinusoids(rows: int, width: int) -> Tensor:
     """fairseq's table: all the sines, then all the cosines."""

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.cache import Cache
+from specdec.models.devices import upload, upload_rows
 from specdec.models.transformer import EncoderDecoder
 
 
@@ -38,15 +39,18 @@ class SpecDrafter(EncoderDecoder):
         Attention runs both ways, so nothing here can be cached between rounds. With one example a row, `layout`
         is just their lengths. `source` is read only under `copy_source`.
         """
+        table, last = self.decoder_input.positions, 2 * self.block_size - 1
         if isinstance(layout, Layout):
-            lengths, (segments, positions, offsets) = None, layout
+            lengths, segments = None, layout.segments
+            where = None if table is None else table(layout.positions)
+            slots = (layout.offsets + self.block_size).clamp_(0, last)
+            if self.architecture.shifted:
+                tokens = tokens.roll(1, 1).masked_fill_(layout.positions == 0, self.mask)
         else:
-            lengths, segments, positions = layout, None, torch.arange(tokens.shape[1], device=tokens.device)
-            offsets = positions + torch.tensor([[self.block_size - n] for n in lengths], device=tokens.device)
-        if self.architecture.shifted:
-            tokens = tokens.roll(1, 1).masked_fill_(positions == 0, self.mask)
-        table = self.decoder_input.positions
-        where = None if table is None else table(positions)
+            lengths, segments, where = layout, None, self.decoder_input.locate(tokens)
+            slots = upload_rows([([0] * length + [*range(last + 1)])[-length:] for length in lengths], tokens.device)
+            if self.architecture.shifted:
+                tokens = nn.functional.pad(tokens, (1, -1), value=self.mask)
 
         embedded = self.embed(tokens)
         if self.copy_query is not None:
@@ -56,7 +60,7 @@ class SpecDrafter(EncoderDecoder):
         every_layer = self.architecture.positions_every_layer
         x = self.decoder_input(embedded, None if every_layer else where)
         if self.block_positions is not None:
-            x = x + self.block_positions((offsets + self.block_size).clamp_(0, 2 * self.block_size - 1))
+            x = x + torch.embedding(self.block_positions.weight, slots)
         return self.decoder(x, lengths, memory, each_layer=where if every_layer else None, segments=segments)
 
     def _copy(self, queries: Tensor, source: Tensor, lengths: list[int]) -> Tensor:
@@ -66,5 +70,5 @@ class SpecDrafter(EncoderDecoder):
         assert where is not None
         scores = queries @ (values + where).mT  # (rows, tokens, source)
         columns = torch.arange(source.shape[1], device=source.device)
-        padding = columns >= torch.tensor(lengths, device=source.device).view(-1, 1, 1)
+        padding = columns >= upload(lengths, source.device).view(-1, 1, 1)
         return scores.masked_fill(padding, -torch.inf).softmax(-1) @ values

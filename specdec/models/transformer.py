@@ -26,12 +26,12 @@ class Input(nn.Module):
 
     def locate(self, tokens: Tensor, starts: list[int] | None = None) -> Tensor | None:
         """Position vectors for (rows, tokens) that begin at `starts`, if this network has any."""
-        if self.positions is None:
+        table = self.positions
+        if table is None:
             return None
-        positions = torch.arange(tokens.shape[1], device=tokens.device)
-        if starts is not None:
-            positions = positions + upload(starts, tokens.device)[:, None]
-        return self.positions(positions)
+        if starts is None or len(starts) == 1:
+            return table.span(starts[0] if starts else 0, tokens.shape[1])
+        return table(torch.arange(tokens.shape[1], device=tokens.device) + upload(starts, tokens.device)[:, None])
 
     def forward(self, embedded: Tensor, where: Tensor | None) -> Tensor:
         x = embedded * self.scale if where is None else torch.add(where, embedded, alpha=self.scale)
@@ -106,7 +106,8 @@ class EncoderDecoder(Decoding):
         return upload_rows(sequences, self.device)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return nn.functional.embedding(tokens, self.embedding).to(self.dtype)
+        vectors = torch.embedding(self.embedding, tokens)
+        return vectors if vectors.dtype == self.dtype else vectors.to(self.dtype)
 
     def encode(self, source: Tensor, lengths: list[int]) -> Cache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""

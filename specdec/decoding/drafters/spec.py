@@ -65,5 +65,7 @@ class _Drafting:
         inputs = [known(network, row.tokens) + [network.mask] * network.block_size for row in rows]
         assert seats.memory is not None
         hidden = network.decode(network.pad(inputs), list(map(len, inputs)), self.source, seats.memory)
-        masks = [states[len(row.tokens) : len(row.tokens) + size] for states, row in zip(hidden, rows, strict=True)]
-        return network.logits(torch.stack(masks))
+        starts = [len(row.tokens) for row in rows]
+        if min(starts) == max(starts):
+            return network.logits(hidden[:, starts[0] : starts[0] + size])
+        return network.logits(torch.stack([states[n : n + size] for states, n in zip(hidden, starts, strict=True)]))

@@ -10,6 +10,7 @@ import transformers
 
 import specdec
 from specdec.decoding.row import Row
+from specdec.models.loading import locate
 from tests import commands, tiny
 
 TEXTS = ["the dog sees a bird", "a red boat follows the old cook near a horse", "a child"]
@@ -145,7 +146,7 @@ def test_loading_pulls_in_no_framework():
 )
 def test_real_weights_write_what_transformers_does(name, drafter):
     decoder = specdec.load(name, drafter, device="cpu")
-    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(specdec.decoder.locate(name))
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(locate(name))
     texts = [f"translate English to German: {text}" for text in ("The bridge reopens on Monday.", "It is raining.")]
     for settings in ({"max_new_tokens": 20}, {"max_new_tokens": 20, "num_beams": 3}):
         expected = [tiny.huggingface_ids(model, source, **settings) for source in decoder.tokenizer.encode(texts)]

@@ -30,4 +30,4 @@ optimisation:
   warmup_steps: 50
   schedule: linear
 trainer:
-  max_steps: 5500
+  max_steps: 4500

@@ -6,6 +6,8 @@ defaults:
 
 name: multi30k_ende_verifier
 task: train
+model:
+  dropout: 0.1
 optimisation:
   optimiser: muon
   learning_rate: 5e-3
@@ -13,5 +15,5 @@ optimisation:
   schedule: linear
   weight_decay: 0.1
 trainer:
-  max_steps: 2600
-  val_check_interval: 500
+  max_steps: 3300
+  val_check_interval: 1100

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 import specdec
+from specdec.models.loading import locate
 from tests import tiny
 from tests.tiny import EOS, VOCAB
 
@@ -72,3 +73,10 @@ def test_a_drafter_with_an_encoder_is_refused(tmp_path):
     tiny.huggingface_model("t5").save_pretrained(tmp_path / "t5")
     with pytest.raises(specdec.SpecDecError, match="has an encoder"):
         specdec.load(tmp_path / "gpt2", tmp_path / "t5")
+
+
+def test_real_weights_write_what_transformers_does():
+    decoder = specdec.load("distilbert/distilgpt2", "copy", device="cpu")
+    model = transformers.GPT2LMHeadModel.from_pretrained(locate("distilbert/distilgpt2"))
+    prompts = decoder.tokenizer.encode(["The bridge over the river reopens on", "One, two, three, one, two,"])
+    assert ours(decoder, prompts, max_new_tokens=16) == [oracle(model, ids, max_new_tokens=16) for ids in prompts]

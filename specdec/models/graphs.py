@@ -48,6 +48,7 @@ class CudaCapture:
 
     def __init__(self, device: torch.device) -> None:
         self.device, self._pool, self._stream = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._first: torch.cuda.CUDAGraph | None = None  # kept, since a pool ends with its last graph
 
     def __call__(self, step: Step) -> Step:
         graph, ours = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
@@ -57,6 +58,7 @@ class CudaCapture:
         ours.wait_stream(self._stream)
         with torch.cuda.device(self.device), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
             output = step()
+        self._first = self._first or graph
 
         def replay() -> Tensor:
             graph.replay()
@@ -152,7 +154,8 @@ class GraphedStack(BaseStack):
             if memory:
                 inputs = inputs._replace(source_lengths=numbers[2, :sources], memory=memory.view(sources, source_keys))
             try:
-                self._graphs[key] = _Graph(inputs, numbers, self.capture(lambda: self.stack.run(inputs)))
+                with full_precision(x.device):  # a graph keeps the arithmetic that it was captured with
+                    self._graphs[key] = _Graph(inputs, numbers, self.capture(lambda: self.stack.run(inputs)))
             except RuntimeError as error:
                 self._give_up(f"capturing one failed ({str(error).splitlines()[0]})")
                 return None

@@ -92,7 +92,7 @@ class Stack(BaseStack):
             assert lengths is not None
             visible = _visible(lengths, len(keys))
         bias = torch.where(visible, 0.0 if self.relative is None else self.relative(distances), -torch.inf)
-        bias = bias.to(x.dtype)
+        bias = bias.to(x.dtype).contiguous()  # or a GPU's fused attention would not take it
 
         own = [None] * self.depth if past is None else [past[layer] for layer in range(self.depth)]
         sources: list[Context | None] = [None] * self.depth

@@ -65,6 +65,20 @@ def test_accumulation_follows_from_the_number_of_ranks(ranks, expected):
     assert Optimisation("adamw", 1e-3, 0, "linear", [0.9, 0.98], 1e-8, 0, 0, 131_072).batches(4096, ranks) == expected
 
 
+@pytest.mark.parametrize(("module", "recipe"), [(VerifierModule, VERIFIER), (DrafterModule, DRAFTER)])
+def test_training_makes_no_tensor_on_the_default_device(folder, monkeypatch, module, recipe):
+    loss = module.loss
+
+    def on_meta(self, batch):
+        with torch.device("meta"):
+            return loss(self, batch)
+
+    run(folder, *recipe, "trainer.max_steps=1", f"output_dir=cpu/{module.__name__}")
+    monkeypatch.setattr(module, "loss", on_meta)
+    run(folder, *recipe, "trainer.max_steps=1", f"output_dir=meta/{module.__name__}")
+    assert first_gradient(folder / "meta" / module.__name__).equal(first_gradient(folder / "cpu" / module.__name__))
+
+
 def test_validation_comes_every_so_many_updates_and_once_at_the_end(tmp_path, monkeypatch):
     steps = spy(monkeypatch, Seq2SeqModule, "on_validation_epoch_end", lambda module: module.global_step)
     run(tmp_path, *VERIFIER, "trainer.max_steps=5", "output_dir=odd")

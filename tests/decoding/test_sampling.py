@@ -21,12 +21,20 @@ DRAFTERS = {
     "trimmed": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB - 1)),
     "spec": lambda: drafter_for(tiny.network(5, vocab_size=VOCAB, block_size=3)),
     "copy": CopyDrafter,
-    **{kind: lambda kind=kind: tiny.drafter(kind, verifier()) for kind in ("states", "heads", "combined")},
+    **{kind: lambda kind=kind: tiny.drafter(kind, verifier(), contrary) for kind in ("states", "heads", "combined")},
 }
 
 
 def verifier():
     return tiny.network(2, vocab_size=VOCAB)
+
+
+@torch.no_grad()
+def contrary(network):
+    """A drafter that borrows the verifier's output layer would otherwise agree with it half the time."""
+    for weight in network.output.parameters():
+        weight.neg_()
+    return network
 
 
 def warped(scores, temperature=1.0, top_k=None, top_p=None):

@@ -56,7 +56,7 @@ def measure(program: str) -> tuple[float, float, float]:
 def main(workload: Workload, options: argparse.Namespace) -> None:
     [(source, _)] = workload.pairs(options.split, 1)
     chosen = programs(workload, workload.prefix + source)
-    runs = [{name: measure(program) for name, program in chosen.items()} for _ in range(4)][1:]  # one warms the disk
+    runs = [{name: measure(program) for name, program in chosen.items()} for _ in range(3)][1:]  # one warms the disk
     medians = {name: [median(column) for column in zip(*(run[name] for run in runs), strict=True)] for name in chosen}
     rows = ([name, f"{seconds:.2f}", f"{held:,.0f}", f"{peak:,.0f}"] for name, (seconds, held, peak) in medians.items())
     print_table(["process", "seconds", "MiB held", "peak MiB"], rows)

@@ -16,7 +16,7 @@ from specdec import cli
 from specdec.evaluation.tables import print_table
 from specdec.tasks import train
 
-_WARM_UP, _TIMED, _COUNTED = 150, 100, 20  # updates
+_WARM_UP, _TIMED, _COUNTED = 100, 60, 8  # updates
 
 
 class Meter(Callback):
@@ -24,6 +24,8 @@ class Meter(Callback):
 
     def __init__(self) -> None:
         self.counter = FlopCounterMode(display=False)
+        # Only the total is wanted, and tracking modules fails in the glancing pass, which has no gradients.
+        self.counter.mod_tracker = mock.MagicMock(parents={"Global"})
         self.tokens = self.real = self.padded = 0
         self.seconds = 0.0
 

@@ -13,5 +13,5 @@ decoding:
   block_size: 10
 evaluation:
   systems: [greedy, beam, specdec, specdec_relaxed, drafter_only]
-  beta: 3
-  tau: 1.5
+  beta: 5
+  tau: 1.0

@@ -99,6 +99,26 @@ def test_a_drafter_that_was_given_up_is_tried_again(setup):
     assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
 
 
+def test_a_stall_of_the_machine_does_not_end_drafting(setup, monkeypatch):
+    engine, drafter = setup()
+    draft, stalls = drafter.draft, [1000.0]
+
+    def stalling(*arguments):
+        drafter.now += stalls.pop() if stalls else 0
+        return draft(*arguments)
+
+    monkeypatch.setattr(drafter, "draft", stalling)
+    assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
+
+
+def test_a_slow_spell_is_not_believed_for_good(setup):
+    engine, _ = setup()
+    for _ in range(100):
+        engine._experience[False].time_drafting(15.0, 1.0)
+    run(engine, SOURCES[:24])
+    assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
+
+
 def test_nothing_is_drafted_when_the_batch_already_fills_the_machine(setup):
     engine, _ = setup(free=8)
     counts = run(engine, SOURCES, batch_size=32)

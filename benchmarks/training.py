@@ -44,8 +44,8 @@ class Meter(Callback):
             raise StopMeasuring
 
 
-class StopMeasuring(Exception):
-    pass
+class StopMeasuring(BaseException):
+    """Not an `Exception`, which Hydra would report as a failed job."""
 
 
 def measure(stage: str) -> list[str]:

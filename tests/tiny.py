@@ -92,7 +92,7 @@ def drafter(kind, verifier, ready=lambda network: network):
         "copy": CopyDrafter,
         "autoregressive": lambda: drafter_for(ready(network(5, vocab_size=vocab))),
         "spec": lambda: drafter_for(ready(network(5, vocab_size=vocab, block_size=3, copy_source=True))),
-        "states": lambda: StateDrafter(ready(state_reader(verifier, "autoregressive")), verifier),
+        "states": lambda: StateDrafter(ready(state_reader(verifier, "autoregressive", seed=0)), verifier),
         "heads": lambda: HeadsDrafter(ready(state_reader(verifier, "heads"))),
         "combined": lambda: CombinedDrafter(drafter("autoregressive", verifier, ready)),
     }[kind]()

@@ -23,7 +23,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.report import describe
 from specdec.models.loading import model_files
-from specdec.storage import cached
+from specdec.storage.cache import cached
 
 log = logging.getLogger("specdec.benchmarks")
 

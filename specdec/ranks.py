@@ -27,7 +27,7 @@ from torch import distributed
 from specdec.config import Config
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError
-from specdec.storage import write_text
+from specdec.storage.files import write_text
 
 T = TypeVar("T")
 

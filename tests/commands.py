@@ -13,7 +13,7 @@ from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, learn_sen
 from specdec.data.toy import toy_root
 from specdec.models.checkpoint import GenerationConfig
 from specdec.models.folder import write_folder
-from specdec.storage import cached
+from specdec.storage.cache import cached
 from tests import tiny
 
 EXAMPLES = 11

@@ -12,7 +12,7 @@ from pathlib import Path
 from specdec.console import progress
 from specdec.data.lines import GZIP_MARK
 from specdec.errors import SpecDecError
-from specdec.storage import read_json, write_json
+from specdec.storage.records import read_record, write_record
 
 FORMAT_VERSION = 1
 _TIMEOUT = 20  # seconds of silence
@@ -80,7 +80,7 @@ def _go_on(url: str, part: Path, record: Path) -> None:
         else:
             have, total = 0, int(response.headers["Content-Length"] or 0)
             part.write_bytes(b"")
-            write_json(record, {"url": url, "version": version}, FORMAT_VERSION)
+            write_record(record, {"url": url, "version": version}, FORMAT_VERSION)
         title = f"Downloading {part.stem} (MiB)"
         with part.open("ab") as file, progress(title, total // _MEBIBYTE or None, have // _MEBIBYTE) as advance:
             while chunk := response.read1(_MEBIBYTE):
@@ -95,7 +95,7 @@ def _go_on(url: str, part: Path, record: Path) -> None:
 
 def _recorded(record: Path) -> dict[str, object]:
     try:
-        return read_json(record, FORMAT_VERSION)
+        return read_record(record, FORMAT_VERSION)
     except SpecDecError:  # absent or unreadable: the download starts again
         return {}
 

@@ -11,8 +11,10 @@ import tokenizers
 
 from specdec.data.bpe import CONTINUES, Codes, unsegment
 from specdec.data.dictionary import BOS, EOS, FILLER, SPECIALS, UNKNOWN, read_dictionary
+from specdec.data.lines import UNFINISHED
 from specdec.errors import SpecDecError
-from specdec.storage import cached, read_json, write_json
+from specdec.storage.cache import cached
+from specdec.storage.records import read_record, write_record
 
 FORMAT_VERSION = 1
 MANIFEST = "dictionary.json"
@@ -33,9 +35,9 @@ class _DictionaryTokenizer:
         """Copies under the names that a model folder gives them, and a manifest of the options."""
 
         def gather(folder: Path) -> None:
-            write_json(folder / MANIFEST, {"parts": list(self._parts), "options": self._options}, FORMAT_VERSION)
-            for part, file in self._parts.items():
-                shutil.copyfile(file, folder / STORED_NAMES[part])
+            copies = [shutil.copyfile(file, folder / STORED_NAMES[part]) for part, file in self._parts.items()]
+            manifest = {"parts": list(self._parts), "options": self._options}
+            write_record(folder / MANIFEST, manifest, FORMAT_VERSION, copies)
 
         return sorted(cached("tokenizer", [FORMAT_VERSION, self._parts, self._options], gather).iterdir())
 
@@ -145,7 +147,7 @@ class Gpt2Tokenizer(_DictionaryTokenizer):
         return self._bpe.decoder.decode([self._spelling(piece) for piece in self._pieces(ids)])
 
     def settled(self, ids: Sequence[int]) -> str:
-        return self.decode(ids).rstrip("\ufffd")  # the first bytes of a character
+        return self.decode(ids).rstrip(UNFINISHED)
 
     def vocabulary(self) -> dict[str, int]:
         return {self._spelling(token): index for index, token in enumerate(self.tokens)}
@@ -161,7 +163,7 @@ def numbers_gpt2_tokens(tokens: list[str]) -> bool:
 
 def read_manifest(folder: Path) -> SubwordTokenizer | Gpt2Tokenizer:
     """The tokenizer whose `files` were copied to `folder`."""
-    manifest = read_json(folder / MANIFEST, FORMAT_VERSION)
+    manifest = read_record(folder / MANIFEST, FORMAT_VERSION)
     try:
         parts: dict[str, Any] = {part: folder / STORED_NAMES[part] for part in manifest["parts"]}
         tokenizer = (Gpt2Tokenizer if "encoder" in parts else SubwordTokenizer)(**parts, **manifest["options"])

@@ -11,12 +11,13 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
+from specdec.data.lines import UNFINISHED
 from specdec.errors import SpecDecError, unknown
-from specdec.storage import cached, read_json
+from specdec.storage.cache import cached
+from specdec.storage.records import read_json
 
 VOCABULARY_FILES = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "vocab.json")
 _OTHER_FILES = ("merges.txt", "target.spm", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
 
 _CLASSES = {"t5": "T5", "mt5": "T5", "bart": "Bart"}  # where the tokenizer's config names none
 # Options that change neither ids nor text. With any other, `transformers` decides.

@@ -14,6 +14,7 @@ from specdec.errors import SpecDecError
 
 MAX_LINE_LENGTH = 1_000_000  # characters
 GZIP_MARK = b"\x1f\x8b"
+UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
 _CHUNK = 1 << 16
 _MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, "utf-32"),

@@ -18,7 +18,8 @@ from specdec.data.formats.binarised import Binarised
 from specdec.data.parallel import parallel_map
 from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, Tokenizer, learn_sentencepiece
 from specdec.errors import SpecDecError
-from specdec.storage import cached, read_json, write_json
+from specdec.storage.cache import cached
+from specdec.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -35,16 +36,10 @@ Pair = tuple[Sequence[int], Sequence[int]]
 class Side:
     """The token ids of one side's sentences, end to end in one file, with their lengths in another."""
 
-    def __init__(self, stem: Path, count: int) -> None:
-        self.files = [stem.with_suffix(".ids"), stem.with_suffix(".lengths")]
-        try:
-            self.ids = np.asarray(np.memmap(self.files[0], _INTEGER, mode="r"))
-            self.lengths = np.fromfile(self.files[1], _INTEGER)
-            self.starts = np.concatenate([[0], self.lengths.cumsum(dtype=np.int64)])
-            if (len(self.lengths), self.starts[-1]) != (count, len(self.ids)):
-                raise ValueError("its files are cut off")
-        except (OSError, ValueError) as error:
-            raise SpecDecError(f"{stem.parent} is damaged ({error}). Delete it to have it made again.") from error
+    def __init__(self, stem: Path) -> None:
+        self.ids = np.asarray(np.memmap(stem.with_suffix(".ids"), _INTEGER, mode="r"))
+        self.lengths = np.fromfile(stem.with_suffix(".lengths"), _INTEGER)
+        self.starts = np.concatenate([[0], self.lengths.cumsum(dtype=np.int64)])
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -56,12 +51,10 @@ class Side:
 class Prepared:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        summary = read_json(folder / "prepared.json", FORMAT_VERSION)
-        if not isinstance(summary.get("pairs"), int) or not isinstance(summary.get("dropped"), dict):
-            raise SpecDecError(f"{folder} is damaged. Delete it to have it made again.")
+        summary = read_record(folder / "prepared.json", FORMAT_VERSION, f"Delete {folder} to have it made again.")
         self.dropped: dict[str, int] = summary["dropped"]
-        self.truncated: int = summary.get("truncated", 0)
-        self.source, self.target = (Side(folder / side, summary["pairs"]) for side in _SIDES)
+        self.truncated: int = summary["truncated"]
+        self.source, self.target = (Side(folder / side) for side in _SIDES)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -78,8 +71,14 @@ def joint_vocabulary(split: Split, size: int) -> SentencePiece:
         sample.reverse()  # and popped, so that each pair is freed as SentencePiece takes its copy
         texts = chain.from_iterable(sample.pop() for _ in range(len(sample)))
         learn_sentencepiece(texts, size, folder / SENTENCEPIECE_FILE)
+        write_record(folder / "vocabulary.json", {}, FORMAT_VERSION, [folder / SENTENCEPIECE_FILE])
 
-    return SentencePiece(cached("vocabulary", [split.files, split.sides, size], learn) / SENTENCEPIECE_FILE)
+    return read_vocabulary(cached("vocabulary", [FORMAT_VERSION, split.files, split.sides, size], learn))
+
+
+def read_vocabulary(folder: Path) -> SentencePiece:
+    read_record(folder / "vocabulary.json", FORMAT_VERSION, f"Delete {folder} to have it made again.")
+    return SentencePiece(folder / SENTENCEPIECE_FILE)
 
 
 def _sample(pairs: Iterable[TextPair], characters: int) -> tuple[list[TextPair], int]:
@@ -125,8 +124,7 @@ def prepare(
         _write(folder, blocks, quiet=False)
 
     name = split.files[0].name  # it can give the order of a table's columns
-    ingredients = [FORMAT_VERSION, split.files, name, split.sides, tokenizer.files, max_length, truncate]
-    ingredients += [prefix] if prefix else []
+    ingredients = [FORMAT_VERSION, split.files, name, split.sides, tokenizer.files, max_length, truncate, prefix]
     prepared = Prepared(cached("prepared", ingredients, build))
     notes = [f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items()]
     if prepared.truncated:
@@ -181,9 +179,9 @@ def _pack(pairs: Iterable[Pair], max_length: int, truncate: bool = False) -> _Bl
 def _write(folder: Path, blocks: Iterable[_Block], quiet: bool) -> None:
     dropped: Counter[str] = Counter()
     count = truncated = 0
+    paths = [folder / f"{side}.{kind}" for side in _SIDES for kind in ("ids", "lengths")]
     with ExitStack() as stack:
-        names = [f"{side}.{kind}" for side in _SIDES for kind in ("ids", "lengths")]
-        files = [stack.enter_context((folder / name).open("wb")) for name in names]
+        files = [stack.enter_context(path.open("wb")) for path in paths]
         advance = stack.enter_context(progress("Tokenising", None, hidden=quiet))
         for block in blocks:
             for file, content in zip(files, block.contents, strict=True):
@@ -195,7 +193,8 @@ def _write(folder: Path, blocks: Iterable[_Block], quiet: bool) -> None:
         raise SpecDecError(
             f"No training pair is usable (dropped: {dict(dropped)}). Check data.train and data.max_length."
         )
-    write_json(folder / "prepared.json", {"pairs": count, "dropped": dropped, "truncated": truncated}, FORMAT_VERSION)
+    summary = {"pairs": count, "dropped": dropped, "truncated": truncated}
+    write_record(folder / "prepared.json", summary, FORMAT_VERSION, paths)
 
 
 def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:

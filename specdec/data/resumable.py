@@ -1,13 +1,12 @@
 """An output file that grows under another name, and goes on after an interruption."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from specdec.errors import SpecDecError
-from specdec.storage import differences, read_json, write_json
+from specdec.storage.files import writing
+from specdec.storage.records import differences, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -27,21 +26,21 @@ class ResumableOutput:
         self.lines = 0  # written by earlier runs
 
     def __enter__(self) -> Self:
-        with self._writing():
+        with writing(self.partial):
             if self.partial.exists() and self.partial.stat().st_size:
                 self._resume()
             else:
-                write_json(self.record, {"job": self.job}, FORMAT_VERSION)
+                write_record(self.record, {"job": self.job}, FORMAT_VERSION)
                 self.partial.touch()
         return self
 
     def append(self, text: str) -> None:
-        with self._writing(), self.partial.open("ab") as file:
+        with writing(self.partial), self.partial.open("ab") as file:
             file.write(text.encode())
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         if failure is None:
-            with self._writing():
+            with writing(self.partial):
                 self.partial.replace(self.path)
                 self.record.unlink()
         elif self.partial.stat().st_size:
@@ -49,7 +48,8 @@ class ResumableOutput:
             log.warning("The lines so far are in %s.%s", self.partial, again)
 
     def _resume(self) -> None:
-        before = read_json(self.record, FORMAT_VERSION).get("job") if self.record.exists() else None
+        remedy = f"Delete {self.partial} to start again."
+        before = read_record(self.record, FORMAT_VERSION, remedy).get("job") if self.record.exists() else None
         changed = differences(before, self.job) if before and self.job else ["input"]
         if changed:
             raise SpecDecError(
@@ -63,12 +63,3 @@ class ResumableOutput:
                     self.lines, whole = self.lines + 1, whole + len(line)
             file.truncate(whole)
         log.info("Going on after line %s", f"{self.lines:,}")
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise SpecDecError(
-                f"Cannot write {self.partial}: {error.strerror}. Put that right and run again."
-            ) from error

@@ -12,8 +12,8 @@ from filelock import FileLock
 
 from specdec.data.corpus import MissingSplitError, Split, find_split
 from specdec.data.download import DownloadError, download
-from specdec.errors import SpecDecError
-from specdec.storage import cache_root, replacing
+from specdec.storage.cache import cache_root, unwritable_cache
+from specdec.storage.files import replacing
 
 log = logging.getLogger(__name__)
 
@@ -131,9 +131,7 @@ def _fetch(files: list[Published], root: Path) -> None:
                 if file.member and not target.exists():
                     _extract(archive, file.member, target)
         except OSError as error:
-            raise SpecDecError(
-                f"Cannot write to the cache {root}: {error.strerror}. Set SPECDEC_CACHE to another folder."
-            ) from error
+            raise unwritable_cache(root, error) from error
 
 
 def _extract(archive: Path, member: str, target: Path) -> None:

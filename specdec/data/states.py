@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -13,9 +14,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from specdec.errors import SpecDecError
-from specdec.storage import read_json, write_json
+from specdec.storage.files import writing
+from specdec.storage.records import checksum, read_record, write_record
 
 FORMAT_VERSION = 1
+_FILES = ("states.f16", "tokens.i32", "lengths.i32")
 _SOURCE_SHARE = 8  # a batch holds at most this many source tokens for each of its target tokens
 
 
@@ -44,22 +47,27 @@ class Summary:
     tokens: int = 0
     seconds: float = 0.0
     finished: bool = False
+    running_checksums: list[int] = field(default_factory=lambda: [0] * len(_FILES))
 
 
 class StateStore:
     def __init__(self, folder: Path, width: int) -> None:
         self.folder, self.record = folder, folder / "states.json"
-        self.summary = Summary(**read_json(self.record, FORMAT_VERSION)) if self.record.exists() else Summary(width)
-        self._states, self._tokens, self._lengths = (
-            folder / name for name in ("states.f16", "tokens.i32", "lengths.i32")
-        )
+        self._files = self._states, self._tokens, self._lengths = [folder / name for name in _FILES]
+        remedy = f"Delete {folder} to have it made again."
+        try:
+            stored = read_record(self.record, FORMAT_VERSION, remedy) if self.record.exists() else {"width": width}
+            self.summary = Summary(**stored)
+        except TypeError as error:
+            raise SpecDecError(f"{self.record} is damaged. {remedy}") from error
         sizes = (self.bytes, 4 * self.summary.tokens, 8 * self.summary.examples)
-        folder.mkdir(parents=True, exist_ok=True)
-        for file, size in zip((self._states, self._tokens, self._lengths), sizes, strict=True):
-            file.touch()
-            if file.stat().st_size < size:
-                raise SpecDecError(f"{file} is cut off. Delete {folder} to have it made again.")
-            os.truncate(file, size)
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            for file, size, expected in zip(self._files, sizes, self.summary.running_checksums, strict=True):
+                file.touch()
+                os.truncate(file, min(size, file.stat().st_size))
+                if checksum(file) != expected:
+                    raise SpecDecError(f"{file} is cut off or damaged. {remedy}")
 
     @property
     def bytes(self) -> int:
@@ -67,32 +75,27 @@ class StateStore:
 
     def append(self, examples: Sequence[Example], sources: int, seconds: float) -> None:
         summary, limit = self.summary, torch.finfo(torch.float16).max
-        try:
-            with (
-                self._states.open("ab") as states,
-                self._tokens.open("ab") as tokens,
-                self._lengths.open("ab") as sizes,
-            ):
-                for example in examples:
-                    vectors = torch.cat(example[:2]).float().clamp_(-limit, limit).half().cpu().numpy()
-                    states.write(vectors.astype("<f2").tobytes())
-                    tokens.write(np.array(example.tokens, "<i4").tobytes())
-                    sizes.write(np.array([len(example.encoded), len(example.states)], "<i4").tobytes())
-                    summary.vectors += len(vectors)
-                    summary.tokens += len(example.tokens)
-        except OSError as error:
-            raise SpecDecError(
-                f"Cannot write in {self.folder}: {error.strerror}. Free some space and run again, "
-                "or start anew with a lower adapt.disk_gigabytes."
-            ) from error
+        vectors = (part.float().clamp(-limit, limit).half().cpu() for example in examples for part in example[:2])
+        contents = (
+            (part.numpy().astype("<f2") for part in vectors),
+            (np.array(example.tokens, "<i4") for example in examples),
+            (np.array([len(example.encoded), len(example.states)], "<i4") for example in examples),
+        )
+        for index, (file, arrays) in enumerate(zip(self._files, contents, strict=True)):
+            with writing(file), file.open("ab") as stream:
+                for content in map(np.ndarray.tobytes, arrays):
+                    stream.write(content)
+                    summary.running_checksums[index] = zlib.crc32(content, summary.running_checksums[index])
+        summary.vectors += sum(len(example.encoded) + len(example.states) for example in examples)
+        summary.tokens += sum(len(example.tokens) for example in examples)
         summary.examples += len(examples)
         summary.sources += sources
         summary.seconds += seconds
-        write_json(self.record, asdict(summary), FORMAT_VERSION)
+        write_record(self.record, asdict(summary), FORMAT_VERSION)
 
     def finish(self) -> None:
         self.summary.finished = True
-        write_json(self.record, asdict(self.summary), FORMAT_VERSION)
+        write_record(self.record, asdict(self.summary), FORMAT_VERSION)
 
     def token_counts(self, vocab_size: int) -> Tensor:
         return torch.from_numpy(np.bincount(np.memmap(self._tokens, "<i4", mode="r"), minlength=vocab_size))

@@ -9,7 +9,8 @@ import sentencepiece
 
 from specdec.data.dictionary import BOS, EOS, PAD, UNKNOWN
 from specdec.data.fairseq_tokenizers import MANIFEST, read_manifest
-from specdec.data.huggingface_tokenizers import UNFINISHED, VOCABULARY_FILES, read_huggingface_tokenizer
+from specdec.data.huggingface_tokenizers import VOCABULARY_FILES, read_huggingface_tokenizer
+from specdec.data.lines import UNFINISHED
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"

@@ -7,7 +7,8 @@ translations, of which the article decides.
 import random
 from pathlib import Path
 
-from specdec.storage import cached, write_text
+from specdec.storage.cache import cached
+from specdec.storage.files import write_text
 
 _SIZES = {"train": 6000, "valid": 100, "test": 100}
 _ARTICLES = {"the": "lo", "a": "un"}

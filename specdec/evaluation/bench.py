@@ -12,7 +12,7 @@ from specdec.evaluation.scores import HEADLINE, METRICS, agreement
 from specdec.evaluation.systems import System
 from specdec.evaluation.timing import take_turns
 from specdec.ranks import Ranks
-from specdec.storage import digest
+from specdec.storage.cache import digest
 
 BASELINES = ("greedy", "beam")
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
-from specdec.storage import replacing
+from specdec.storage.files import replacing
 
 _STYLE: Any = {
     "text.parse_math": False,  # a dollar sign in a label is text

@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
-from specdec.storage import write_text
+from specdec.storage.files import write_text
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no emphasis
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*%?$)")  # how a spreadsheet knows one

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
+from specdec.data.lines import UNFINISHED
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.row import Row
 
@@ -58,7 +59,7 @@ def _text(tokenizer: Tokenizer | None, before: list[int], token: int) -> str:
     """What `token` adds to the text. Alone it would lose its leading space, or be half a character."""
     if tokenizer is None:
         return f" {token}"
-    old, new = (tokenizer.decode(ids).rstrip("\ufffd") for ids in (before, [*before, token]))
+    old, new = (tokenizer.decode(ids).rstrip(UNFINISHED) for ids in (before, [*before, token]))
     while not new.startswith(old):  # a detokeniser may take back a space
         old = old[:-1]
     return new[len(old) :]

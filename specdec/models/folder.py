@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save
+from torch import Tensor
 
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
-from specdec.storage import read_json, replacing, write_json
+from specdec.storage.files import replacing
+from specdec.storage.records import read_json, read_record, write_record
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "specdec"
@@ -30,16 +32,28 @@ def write_folder(
         "generation": asdict(generation),
         "provenance": provenance,
     }
-    weights = {name: weight.detach().cpu().contiguous() for name, weight in network.named_parameters()}
+    write_model(folder, config, FORMAT_VERSION, dict(network.named_parameters()), tokenizer_files)
+
+
+def write_model(
+    folder: Path, config: dict[str, Any], version: int, weights: dict[str, Tensor], other_files: Iterable[Path] = ()
+) -> None:
+    content = save({name: weight.detach().cpu().contiguous() for name, weight in weights.items()})
     with replacing(folder) as temporary:
-        write_json(temporary / "config.json", config, FORMAT_VERSION)
-        (temporary / "model.safetensors").write_bytes(save(weights))
-        for file in tokenizer_files:
+        temporary.mkdir()
+        (temporary / "model.safetensors").write_bytes(content)
+        for file in other_files:
             shutil.copyfile(file, temporary / file.name)
+        write_record(temporary / "config.json", config, version, sorted(temporary.iterdir()))
+
+
+def model_type(path: Path) -> object:
+    """What the config.json in `path` says that it holds, if there is one."""
+    return read_json(path / "config.json").get("model_type") if (path / "config.json").is_file() else None
 
 
 def read_folder(folder: Path) -> Checkpoint:
-    config = read_json(folder / "config.json", FORMAT_VERSION)
+    config = read_record(folder / "config.json", FORMAT_VERSION, "Copy the model again.")
     try:
         architecture = Architecture(**config["architecture"])
         generation = GenerationConfig(**config["generation"])

@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from specdec.errors import SpecDecError
-from specdec.models.folder import MODEL_TYPE
+from specdec.models.folder import MODEL_TYPE, model_type
 from specdec.models.huggingface import WEIGHT_FILES, check_family, shards
-from specdec.storage import cache_root, digest, read_json, write_json
+from specdec.storage.cache import cache_root, digest
+from specdec.storage.records import read_json, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def download_file(name: str, file: str) -> Path:
 
 def _download(name: str) -> Path:
     config = download_file(name, "config.json")
-    if read_json(config).get("model_type") != MODEL_TYPE:
+    if not str(model_type(config.parent)).startswith(MODEL_TYPE):  # either kind of specdec's own folders
         check_family(read_json(config), name)
     files = [config, *filter(None, (_fetch(name, file) for file in SIDE_FILES))]
     if _cached_weights(name) is None:
@@ -62,7 +63,7 @@ def _download(name: str) -> Path:
         files = [download_file(name, file.name) for file in files]
     folder = files[0].parent
     with suppress(SpecDecError):  # without this record, the next load only asks the Hub again
-        write_json(_record(folder), {"files": sorted({file.name for file in files})}, FORMAT_VERSION)
+        write_record(_record(folder), {"files": sorted({file.name for file in files})}, FORMAT_VERSION)
     return folder
 
 
@@ -73,7 +74,7 @@ def _record(folder: Path) -> Path:
 
 def _is_complete(folder: Path) -> bool:
     with suppress(SpecDecError, KeyError, TypeError):
-        return all((folder / file).exists() for file in read_json(_record(folder), FORMAT_VERSION)["files"])
+        return all((folder / file).exists() for file in read_record(_record(folder), FORMAT_VERSION)["files"])
     return False
 
 

@@ -16,7 +16,8 @@ from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import DEFAULTS, Checkpoint, GenerationConfig, Network, assemble, read_weights
 from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5
 from specdec.models.families.weights import Renamer
-from specdec.storage import read_json, replacing
+from specdec.storage.files import replacing
+from specdec.storage.records import read_json
 
 FAMILIES: dict[str, Callable[[dict[str, Any], dict[str, Tensor]], tuple[Architecture, Renamer]]] = {
     "t5": t5.convert,

@@ -6,17 +6,18 @@ from pathlib import Path
 from specdec.errors import SpecDecError
 from specdec.models import fairseq, hub
 from specdec.models.checkpoint import Checkpoint
-from specdec.models.folder import MODEL_TYPE, read_folder
+from specdec.models.folder import MODEL_TYPE, model_type, read_folder
 from specdec.models.huggingface import read_huggingface, shards, weight_file
-from specdec.storage import read_json
+from specdec.models.state_folder import holds_state_drafter
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
     """The checkpoint at a `path` that `locate` gave."""
     if path.is_file():
         return fairseq.read_fairseq(path)[0]
-    ours = read_json(path / "config.json").get("model_type") == MODEL_TYPE
-    return read_folder(path) if ours else read_huggingface(path)
+    if holds_state_drafter(path):
+        raise SpecDecError(f"{path} is a drafter that reads a verifier's states. It can only draft for that verifier.")
+    return read_folder(path) if model_type(path) == MODEL_TYPE else read_huggingface(path)
 
 
 def locate(name: str | Path) -> Path:

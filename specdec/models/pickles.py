@@ -33,7 +33,7 @@ class _Husk:
             vars(self).update(state)
 
 
-def read_pickle(file: Path) -> Any:
+def read_pickle(file: Path, remedy: str = "Copy or download it again.") -> Any:
     """The content of `file`, by way of PyTorch's weights-only loader. `fields` opens the records in it."""
     try:
         husks: list[Any] = [(_Husk, name) for name in _records_named(file)]
@@ -44,9 +44,7 @@ def read_pickle(file: Path) -> Any:
     except PermissionError as error:
         raise SpecDecError(f"Cannot read {file}: {error.strerror}. Check its permissions.") from error
     except Exception as error:  # a broken pickle can raise anything
-        raise SpecDecError(
-            f"{file} is cut off, damaged or not a PyTorch checkpoint. Copy or download it again."
-        ) from error
+        raise SpecDecError(f"{file} is cut off, damaged or not a PyTorch checkpoint. {remedy}") from error
 
 
 def fields(record: object) -> dict[str, Any]:

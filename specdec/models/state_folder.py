@@ -5,13 +5,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
-
 from specdec.errors import SpecDecError
 from specdec.models.checkpoint import read_weights
+from specdec.models.folder import model_type, write_model
 from specdec.models.state_drafter import KINDS, BlockwiseHeads, Shape, StateReader, StateStepper
 from specdec.models.transformer import Transformer
-from specdec.storage import read_json, replacing, write_json
+from specdec.storage.records import read_record
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "specdec-states"
@@ -28,7 +27,7 @@ def fingerprint(verifier: Transformer) -> str:
 
 
 def holds_state_drafter(path: Path) -> bool:
-    return (path / "config.json").is_file() and read_json(path / "config.json").get("model_type") == MODEL_TYPE
+    return model_type(path) == MODEL_TYPE
 
 
 def write_state_drafter(
@@ -40,15 +39,12 @@ def write_state_drafter(
         "verifier": {"name": verifier_name, "fingerprint": fingerprint(verifier)},
         "provenance": provenance,
     }
-    weights = {name: weight.cpu().contiguous() for name, weight in network.own_weights().items()}
-    with replacing(folder) as temporary:
-        write_json(temporary / "config.json", config, FORMAT_VERSION)
-        (temporary / "model.safetensors").write_bytes(save(weights))
+    write_model(folder, config, FORMAT_VERSION, network.own_weights())
 
 
 def read_state_drafter(folder: Path, verifier: Transformer) -> StateStepper | BlockwiseHeads:
     """`verifier` must not be tuned yet."""
-    config = read_json(folder / "config.json", FORMAT_VERSION)
+    config = read_record(folder / "config.json", FORMAT_VERSION, "Copy the drafter again.")
     weights = read_weights(folder / "model.safetensors")
     try:
         if config["verifier"]["fingerprint"] != fingerprint(verifier):

@@ -17,7 +17,8 @@ from typing import Any
 from specdec.config import Config
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError
-from specdec.storage import ensure_writable, read_json, write_json
+from specdec.storage.files import ensure_writable
+from specdec.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +52,8 @@ class Sweep:
     def jobs(self) -> list[Job]:
         found = []
         for file in self.folder.glob("*/job.json") if self.folder else ():
-            with suppress(SpecDecError):  # not one of this sweep's, which are whole and in today's format
-                record = read_json(file, FORMAT_VERSION)
+            with suppress(SpecDecError, TypeError):  # not one of this sweep's, which are whole and in today's format
+                record = read_record(file, FORMAT_VERSION)
                 if record.get("sweep") == self.name:
                     found.append(Job(**record))
         return sorted(found, key=lambda job: job.number)
@@ -77,7 +78,7 @@ def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]
 
     def record() -> None:
         if first:
-            write_json(folder / "job.json", asdict(job), FORMAT_VERSION)
+            write_record(folder / "job.json", asdict(job), FORMAT_VERSION)
 
     log_to_stderr(logging.INFO)  # a launcher's worker has not been through `main`
     log.info("Job %d: %s", number, " ".join(f"{key}={value}" for key, value in overrides.items()))
@@ -120,7 +121,7 @@ def _in_a_process(config: Config, stdout: Path) -> dict[str, Any]:
             except KeyboardInterrupt:
                 process.communicate()  # closes its input, and lets it save
                 raise
-        result = read_json(outcome, FORMAT_VERSION) if outcome.exists() else {}
+        result = read_record(outcome, FORMAT_VERSION) if outcome.exists() else {}
     if "figures" in result and not code:
         return result["figures"]
     ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 from specdec.errors import SpecDecError
-from specdec.storage import write_json
+from specdec.storage.records import write_record
 from specdec.sweeps.jobs import FORMAT_VERSION
 from specdec.tasks.dispatch import run_task
 
@@ -16,14 +16,14 @@ from specdec.tasks.dispatch import run_task
 def main(request: Path, outcome: Path) -> None:
     threading.Thread(target=_end_with_the_sweep, daemon=True).start()
     try:
-        write_json(outcome, {"figures": run_task(pickle.loads(request.read_bytes()))}, FORMAT_VERSION)
+        write_record(outcome, {"figures": run_task(pickle.loads(request.read_bytes()))}, FORMAT_VERSION)
     except KeyboardInterrupt:
         sys.exit(130)
     except SpecDecError as error:
-        write_json(outcome, {"error": str(error)}, FORMAT_VERSION)
+        write_record(outcome, {"error": str(error)}, FORMAT_VERSION)
         sys.exit(1)
     except Exception as error:
-        write_json(outcome, {"error": f"{type(error).__name__}: {error}"}, FORMAT_VERSION)
+        write_record(outcome, {"error": f"{type(error).__name__}: {error}"}, FORMAT_VERSION)
         raise
 
 

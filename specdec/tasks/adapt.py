@@ -26,7 +26,7 @@ from specdec.models.state_drafter import KINDS, Shape
 from specdec.models.state_folder import write_state_drafter
 from specdec.models.transformer import Transformer
 from specdec.ranks import Ranks
-from specdec.storage import digest
+from specdec.storage.cache import digest
 from specdec.tasks import corpora, inputs
 from specdec.tracking import log_model
 from specdec.training.adapting import AdaptModule, Objective, StoredStates, choose_shortlist, fit_to_verifier

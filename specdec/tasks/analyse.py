@@ -8,7 +8,7 @@ from specdec.evaluation.analyses import ANALYSES, Study
 from specdec.evaluation.plots import save_plot
 from specdec.evaluation.systems import SYSTEMS, title
 from specdec.ranks import Ranks, launch
-from specdec.storage import write_json
+from specdec.storage.records import write_record
 from specdec.tasks import benches
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ def _analyse(config: Config, ranks: Ranks) -> None:
         table, panels, figures = ANALYSES[kind](Study(bench, settings, titles, betas, taus, sizes))
         if ranks.first:
             record = {"figures": figures, "settings": benches.recorded_settings(config, "decoding", "analysis")}
-            write_json(folder / f"{kind}.json", record | bench.record(), FORMAT_VERSION)
+            write_record(folder / f"{kind}.json", record | bench.record(), FORMAT_VERSION)
             save_plot(folder / f"{kind}.png", panels)
             if kind != kinds[0]:
                 print()

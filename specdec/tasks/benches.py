@@ -17,7 +17,7 @@ from specdec.evaluation.bench import Bench
 from specdec.evaluation.scores import METRICS
 from specdec.evaluation.systems import NEED_A_DRAFTER, decodes_alone, system_settings
 from specdec.ranks import Ranks
-from specdec.storage import ensure_writable
+from specdec.storage.files import ensure_writable
 from specdec.tasks import corpora, inputs
 
 log = logging.getLogger(__name__)

@@ -20,7 +20,9 @@ from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.loading import model_files
 from specdec.ranks import Ranks, launch
-from specdec.storage import cache_root, cached, digest, ensure_writable, read_json, replacing, write_json
+from specdec.storage.cache import cache_root, cached, digest
+from specdec.storage.files import ensure_writable, replacing
+from specdec.storage.records import read_record, write_record
 from specdec.tasks import inputs
 from specdec.tasks.prepare import training_pairs, vocabulary
 
@@ -82,7 +84,7 @@ def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepa
 
     def finished() -> Iterator[Pair]:
         for file, chunk in shard_sources():
-            yield from zip(chunk, read_json(file, FORMAT_VERSION)["targets"], strict=True)
+            yield from zip(chunk, read_shard(file), strict=True)
 
     with ExitStack() as held:
 
@@ -103,7 +105,7 @@ def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepa
             with progress("Distilling shards", len(own), hidden=not ranks.first) as advance:
                 for file, chunk in shard_sources():
                     if file in own:
-                        write_json(file, {"targets": translate(chunk)}, FORMAT_VERSION)
+                        write_record(file, {"targets": translate(chunk)}, FORMAT_VERSION)
                         advance(1)
         ranks.barrier()
         ranks.once(join)
@@ -112,6 +114,10 @@ def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepa
     dropped = sum(pairs.dropped.values())
     log.info("%s distilled pairs; dropped %s empty, endless or too long", f"{len(pairs):,}", f"{dropped:,}")
     return pairs
+
+
+def read_shard(file: Path) -> Ids:
+    return read_record(file, FORMAT_VERSION, "Delete it to have it made again.")["targets"]
 
 
 def _teacher(config: Config) -> str:

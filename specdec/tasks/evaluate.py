@@ -18,7 +18,8 @@ from specdec.evaluation.scores import moses_tokenised, p_values, paper_bleu
 from specdec.evaluation.systems import SYSTEMS, System
 from specdec.evaluation.trace import trace
 from specdec.ranks import Ranks, launch
-from specdec.storage import write_json, write_text
+from specdec.storage.files import write_text
+from specdec.storage.records import write_record
 from specdec.tasks import benches
 from specdec.tracking import log_table
 
@@ -53,7 +54,7 @@ def _evaluate(
     _write_outputs(folder, outcomes)
     report = _report(config, bench, systems, outcomes)
     examples = _shown(bench, outcomes, options.traces)
-    write_json(folder / "report.json", report, FORMAT_VERSION)
+    write_record(folder / "report.json", report, FORMAT_VERSION)
     write_text(folder / "report.html", render(report, examples))
     results(report, options.all_scores).print()
     if make_logger is not None:

@@ -6,11 +6,11 @@ from specdec.config import Config
 from specdec.config.training import ExportConfig
 from specdec.data.tokenizers import read_tokenizer
 from specdec.errors import SpecDecError, unknown
-from specdec.models.folder import MODEL_TYPE, write_folder
+from specdec.models.folder import MODEL_TYPE, model_type, write_folder
 from specdec.models.huggingface import write_huggingface
 from specdec.models.loading import locate
 from specdec.pretrained import read_model, vocabulary_mismatch
-from specdec.storage import read_json
+from specdec.storage.records import read_json
 from specdec.tasks import inputs
 from specdec.training.resuming import BEST_FOLDER, MODEL_FOLDER, RECIPE_FILE
 from specdec.training.selection import Kept, average, ranked
@@ -42,7 +42,7 @@ def _average(output_dir: Path, options: ExportConfig) -> None:
         write_folder(folder, checkpoint.network, checkpoint.generation, files, provenance)
     else:
         base = locate(provenance["verifier"]) if provenance["verifier"] else None
-        if base is None or base.is_file() or read_json(base / "config.json").get("model_type") == MODEL_TYPE:
+        if base is None or base.is_file() or model_type(base) == MODEL_TYPE:
             raise SpecDecError(
                 f"{output_dir} did not fine-tune a Hugging Face checkpoint, so `transformers` has no class for its "
                 "model. Leave export.format out."

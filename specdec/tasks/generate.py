@@ -17,7 +17,8 @@ from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.evaluation.trace import print_trace
 from specdec.models.loading import model_files
-from specdec.storage import digest, ensure_writable
+from specdec.storage.cache import digest
+from specdec.storage.files import ensure_writable
 from specdec.tasks import inputs
 
 _BATCHES_A_WINDOW = 16  # sorted by length together; also the most work that an interruption can lose

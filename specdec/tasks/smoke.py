@@ -12,7 +12,7 @@ from specdec.config import Config
 from specdec.config.data import DataConfig
 from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError
-from specdec.storage import cached
+from specdec.storage.cache import cached
 
 log = logging.getLogger(__name__)
 

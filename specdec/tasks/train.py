@@ -24,7 +24,7 @@ from specdec.models.spec_drafter import SpecDrafter
 from specdec.models.transformer import Transformer
 from specdec.pretrained import read_model
 from specdec.ranks import Ranks, launch
-from specdec.storage import cache_root, digest
+from specdec.storage.cache import cache_root, digest
 from specdec.tasks import corpora, inputs
 from specdec.tasks.distill import distilled_pairs, output_settings
 from specdec.tasks.prepare import training_pairs, vocabulary

@@ -11,7 +11,7 @@ from specdec.evaluation.bench import BASELINES, Figures
 from specdec.evaluation.plots import Panel, Point, save_plot
 from specdec.evaluation.report import COLUMNS, figures_table, footnotes
 from specdec.ranks import Ranks, launch
-from specdec.storage import write_json
+from specdec.storage.records import write_record
 from specdec.tasks import benches
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def _tune(config: Config, ranks: Ranks) -> dict[str, float] | None:
     overrides = [f"decoding.{key}={value}" for key, value in candidates[chosen].items()]
     record = {"chosen": chosen, "overrides": overrides, "floor": floor, "systems": figures}
     record["settings"] = benches.recorded_settings(config, "decoding", "tuning")
-    write_json(folder / "tune.json", record | bench.record(), FORMAT_VERSION)
+    write_record(folder / "tune.json", record | bench.record(), FORMAT_VERSION)
     save_plot(folder / "tune.png", [_panel(figures, within, chosen, quality, options.baseline)])
 
     by_speed = fastest_first(figures, quality, -math.inf)

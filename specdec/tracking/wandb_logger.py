@@ -13,7 +13,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from specdec.storage import read_json, write_json
+from specdec.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -105,9 +105,9 @@ class WandbLogger(Logger):
     def _start(self, wandb: Any) -> None:
         record = self._folder / "run.json"
         if self._resuming and record.exists():
-            self._options |= read_json(record, FORMAT_VERSION)
+            self._options |= read_record(record, FORMAT_VERSION)
         if self._training:
-            write_json(record, {key: self._options[key] for key in ("id", "group")}, FORMAT_VERSION)
+            write_record(record, {key: self._options[key] for key in ("id", "group")}, FORMAT_VERSION)
         # W&B would stage artifacts and write its own logs under the home folder, and phone its errors home.
         variables = {"WANDB_DATA_DIR": self._folder / "data", "WANDB_CACHE_DIR": self._folder / "cache"}
         for name, value in (variables | {"WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}).items():

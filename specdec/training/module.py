@@ -18,7 +18,7 @@ from specdec.decoding.row import Row
 from specdec.errors import SpecDecError, unknown
 from specdec.models.checkpoint import Network
 from specdec.ranks import Ranks
-from specdec.storage import write_json
+from specdec.storage.records import write_record
 from specdec.tracking import log_table
 from specdec.training.muon import MuonAdamW
 
@@ -171,7 +171,7 @@ class Seq2SeqModule(LightningModule):
         rows = [[decode(example.source), output, example.reference] for example, output, _ in samples]
         log_table(self.logger, "valid/samples", columns, rows, step=self.global_step)
         table = {"updates": self.global_step, "samples": [dict(zip(columns, row, strict=True)) for row in rows]}
-        write_json(Path(self.trainer.default_root_dir) / "samples.json", table, _SAMPLES_VERSION)
+        write_record(Path(self.trainer.default_root_dir) / "samples.json", table, _SAMPLES_VERSION)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["scores"] = self.latest_scores

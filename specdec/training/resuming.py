@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,7 +14,9 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from specdec.errors import SpecDecError
-from specdec.storage import check_version, differences, ensure_writable, read_json, replacing, write_json
+from specdec.models.pickles import fields, read_pickle
+from specdec.storage.files import ensure_writable, remove_leftovers, replacing
+from specdec.storage.records import check_version, differences, read_record, write_record
 
 log = logging.getLogger(__name__)
 
@@ -41,19 +42,20 @@ def claim(output_dir: Path, recipe: dict[str, Any], work: Sequence[str] = ()) ->
         ) from None
     with held:
         _record(output_dir, recipe, (CHECKPOINT_FILE, BEST_FOLDER, MODEL_FOLDER, *work))
-        for half_written in output_dir.glob(f".{CHECKPOINT_FILE}.*.tmp"):  # left by a kill
-            half_written.unlink()
+        for name in (CHECKPOINT_FILE, MODEL_FOLDER):
+            remove_leftovers(output_dir, name)
+        remove_leftovers(output_dir / BEST_FOLDER)
         yield
 
 
 def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str]) -> None:
     file = output_dir / RECIPE_FILE
     if not any((output_dir / name).exists() for name in work):
-        write_json(file, recipe, FORMAT_VERSION)
+        write_record(file, recipe, FORMAT_VERSION)
         return
     if not file.exists():
         raise SpecDecError(f"{output_dir} holds a model that was not trained there. Choose another output_dir.")
-    before = read_json(file, FORMAT_VERSION)
+    before = read_record(file, FORMAT_VERSION)
     changes = [f"{key} was {before[key]!r}, is {recipe.get(key)!r}" for key in differences(before, recipe)]
     if changes:
         raise SpecDecError(
@@ -66,16 +68,11 @@ class SafeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         content = io.BytesIO()  # through memory, as PyTorch reports a full disk in no recognisable way
         torch.save({**checkpoint, "format_version": FORMAT_VERSION}, content)
-        with replacing(Path(path)) as temporary, temporary.open("wb") as file:
-            file.write(content.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())  # or a node that loses power could keep the new name and not its content
+        with replacing(Path(path)) as temporary:
+            temporary.write_bytes(content.getbuffer())
 
     def load_checkpoint(self, path: str | Path, *_: Any, **__: Any) -> dict[str, Any]:
-        try:
-            checkpoint = dict(torch.load(path, map_location="cpu", weights_only=True))
-        except Exception as error:  # a broken pickle can raise anything
-            raise SpecDecError(f"{path} is cut off or damaged. Restore it, or delete it to train anew.") from error
+        checkpoint = fields(read_pickle(Path(path), "Restore it, or delete it to train anew."))
         check_version(path, checkpoint.get("format_version"), FORMAT_VERSION)
         return checkpoint
 

@@ -10,7 +10,7 @@ from lightning import Callback, LightningModule, Trainer
 
 from specdec.models.checkpoint import Checkpoint
 from specdec.models.folder import FORMAT_VERSION, read_folder
-from specdec.storage import read_json
+from specdec.storage.records import read_record
 
 
 class Kept(NamedTuple):
@@ -19,7 +19,7 @@ class Kept(NamedTuple):
 
     @classmethod
     def read(cls, folder: Path) -> "Kept":
-        return cls(folder, read_json(folder / "config.json", FORMAT_VERSION)["provenance"])
+        return cls(folder, read_record(folder / "config.json", FORMAT_VERSION, with_files=False)["provenance"])
 
     def merit(self) -> tuple[float, int]:
         """Of two with one score, the later is the better."""

@@ -62,6 +62,7 @@ def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
     folder, refused = write(tmp_path / "model"), 0
     for file in folder.glob("*config.json"):
         config = json.loads(file.read_text())
+        config.pop("checksums", None)
         config |= {"bad_words_ids": [[5]], "min_length": 2, "suppress_tokens": [6]} if write is theirs else {}
         for group in (config, config.get("architecture", {}), config.get("generation", {})):
             for key, right in list(group.items()):

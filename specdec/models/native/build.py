@@ -12,7 +12,7 @@ import torch
 
 from specdec.errors import SpecDecError
 from specdec.models.devices import processor_has
-from specdec.storage import cached
+from specdec.storage.cache import cached
 
 _SOURCES = Path(__file__).parent
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")

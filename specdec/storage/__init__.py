@@ -1,0 +1,1 @@
+"""What goes to disk: safe writes, versioned records, and the shared cache."""

@@ -1,0 +1,52 @@
+"""The user's cache: whatever can be made again, in folders named for all that went into them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+from specdec.errors import SpecDecError
+from specdec.storage.files import remove_leftovers, replacing
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "specdec"
+    return Path(os.environ.get("SPECDEC_CACHE") or default).expanduser()
+
+
+def cached(kind: str, ingredients: object, build: Callable[[Path], None]) -> Path:
+    """The cache's folder for `ingredients`, filled by `build` on first use. Concurrent callers build it once."""
+    folder = cache_root() / kind / digest(ingredients)
+    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises if not permitted)
+        try:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(folder.with_suffix(".lock")).acquire()
+        except OSError as error:
+            raise unwritable_cache(folder.parent, error) from error
+        with lock:
+            if not folder.is_dir():
+                remove_leftovers(folder.parent, folder.name)
+                with replacing(folder) as temporary:
+                    temporary.mkdir()
+                    build(temporary)
+    return folder
+
+
+def unwritable_cache(folder: Path, error: OSError) -> SpecDecError:
+    return SpecDecError(f"Cannot write to the cache {folder}: {error.strerror}. Set SPECDEC_CACHE to another folder.")
+
+
+def digest(value: object) -> str:
+    """A short hash of anything that JSON can hold. A `Path` in it stands for the file's content."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_content_hash).encode()).hexdigest()[:20]
+
+
+def _content_hash(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise SpecDecError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error

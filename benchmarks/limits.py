@@ -9,8 +9,8 @@ import torch
 import specdec
 from benchmarks.workloads import Workload, parser_for, print_setting, run
 from specdec.evaluation.tables import print_table
-from specdec.models.loading import locate, read_checkpoint
 from specdec.models.transformer import Transformer
+from specdec.pretrained import read_model
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 10) -> float:
@@ -35,7 +35,7 @@ def matrix_weights(*modules: torch.nn.Module | None) -> int:
 
 
 def main(workload: Workload, options: argparse.Namespace) -> None:
-    network = read_checkpoint(locate(workload.verifier)).network
+    network = read_model(workload.verifier).checkpoint.network
     assert isinstance(network, Transformer)
     reading, writing = matrix_weights(network.encoder, network.memory), matrix_weights(network.decoder, network.output)
     decoder = specdec.load(workload.verifier, workload.drafter, device="cpu")

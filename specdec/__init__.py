@@ -7,6 +7,7 @@ from specdec.errors import SpecDecError
 if TYPE_CHECKING:
     from specdec.decoder import Decoder, Generation, load
 
+__version__ = "1.0.0"
 __all__ = ["Decoder", "Generation", "SpecDecError", "load"]
 
 

@@ -6,7 +6,6 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any, ClassVar, cast
 
 import hydra
@@ -18,16 +17,16 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
+from specdec import __version__
 from specdec.arguments import CommandLine, quoted
 from specdec.config import Config, flatten
-from specdec.console import log_to_stderr
+from specdec.console import flush_results, log_to_stderr
 from specdec.errors import SpecDecError, unknown
+from specdec.installation import CONF, missing_extra
+from specdec.storage.files import minding_space
 from specdec.sweeps.jobs import Sweep, run_job
 from specdec.tasks.dispatch import check, run_task
 from specdec.usage import options, usage
-
-_PACKAGE = Path(__file__).resolve().parent
-CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"  # in a wheel, or a checkout
 
 ConfigStore.instance().store(name="schema", node=Config)
 
@@ -48,7 +47,10 @@ def main() -> None:
     try:
         with _plain_exits(line):
             if {"-h", "--help"} & set(line.flags):
-                print(usage(Path(typed[0]).name, folders))
+                print(usage(folders))
+                return
+            if "--version" in line.flags:
+                print(f"specdec {__version__}")
                 return
             sys.argv = [typed[0], *line.for_hydra()]
             try:
@@ -93,7 +95,11 @@ class SweepStart(Callback):
 def _plain_exits(line: CommandLine) -> Iterator[None]:
     """End with a message alone, and no traceback, when the fault is not the program's."""
     try:
-        yield
+        with minding_space():
+            try:
+                yield
+            finally:
+                flush_results()
     except SpecDecError as error:
         sys.exit(str(error))
     except (HydraException, OmegaConfBaseException) as error:
@@ -110,7 +116,7 @@ def _explained(error: Exception, line: CommandLine) -> SpecDecError:
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
         if extra := {"submitit_slurm": "slurm", "joblib": "parallel"}.get(name):
-            return SpecDecError(f'This launcher is an extra. Install it with: pip install ".[{extra}]"')
+            return missing_extra("This launcher", extra)
         return unknown(group or "config", name, error.options or [])
     if isinstance(error, OverrideParseException):
         return SpecDecError(f"Cannot read {error.override!r}. Write key=value, with quotes around text: \"key='a b'\".")

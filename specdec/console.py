@@ -1,6 +1,8 @@
 """Logs and progress. Both go to standard error, which leaves standard output to results."""
 
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,6 +26,16 @@ def log_to_stderr(level: int) -> None:
     logger = logging.getLogger("specdec")
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(level)
+    logging.raiseExceptions = False  # or a library whose own log is on a full disk prints a traceback for each line
+
+
+def flush_results() -> None:
+    """Raise now if standard output cannot be written, and drop the rest, which Python would try again as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
 
 
 @contextmanager

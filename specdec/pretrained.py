@@ -4,7 +4,7 @@ import filecmp
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from specdec.data.dictionary import read_dictionary
 from specdec.data.fairseq_tokenizers import Gpt2Tokenizer, SubwordTokenizer, numbers_gpt2_tokens
@@ -13,13 +13,22 @@ from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
 from specdec.models import fairseq, hub
 from specdec.models.checkpoint import Checkpoint
-from specdec.models.loading import locate, read_checkpoint
+from specdec.models.folder import MODEL_TYPE, model_type, read_folder
+from specdec.models.huggingface import read_huggingface
+from specdec.models.locating import locate
+from specdec.models.state_folder import holds_state_drafter
+from specdec.models.transformer import Transformer
 
 _GPT2 = "openai-community/gpt2"
 
 
-def read_model(name: str | Path, needs_dictionary: bool = True) -> tuple[Checkpoint, Tokenizer | None]:
-    """`name` is a folder, a Hugging Face name or a fairseq file. A folder need not have a tokenizer.
+class Pretrained(NamedTuple):
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer | None  # a model with none still decodes token ids
+
+
+def read_model(name: str | Path, needs_dictionary: bool = True) -> Pretrained:
+    """`name` is a folder, a Hugging Face name or a fairseq file.
 
     needs_dictionary: refuse a fairseq file with no dictionary beside it. A drafter can use its verifier's.
     """
@@ -27,27 +36,26 @@ def read_model(name: str | Path, needs_dictionary: bool = True) -> tuple[Checkpo
     if path.is_file():
         checkpoint, options = fairseq.read_fairseq(path)
         if not (needs_dictionary or fairseq.beside(path, *fairseq.DICTIONARIES)):
-            return checkpoint, None
-        return checkpoint, _fairseq_tokenizer(path, options, checkpoint.network.architecture.vocab_size)
-    checkpoint, tokenizer = read_checkpoint(path), read_tokenizer(path)
+            return Pretrained(checkpoint, None)
+        return Pretrained(checkpoint, _fairseq_tokenizer(path, options, checkpoint.network.architecture.vocab_size))
+    if holds_state_drafter(path):
+        raise SpecDecError(f"{name} is a drafter that reads a verifier's states. Load it as that verifier's drafter.")
+    checkpoint = read_folder(path) if model_type(path) == MODEL_TYPE else read_huggingface(path)
+    tokenizer = read_tokenizer(path)
     if isinstance(tokenizer, AutomaticTokenizer) and tokenizer.languages:
         size = checkpoint.network.architecture.vocab_size
         languages = {code: token for code, token in tokenizer.languages.items() if token < size}
         generation = replace(checkpoint.generation, languages=languages, language_field=tokenizer.language_field)
         checkpoint = replace(checkpoint, generation=generation)
-    return checkpoint, tokenizer
+    return Pretrained(checkpoint, tokenizer)
 
 
-def vocabulary_mismatch(*models: tuple[Checkpoint, Tokenizer | None]) -> str | None:
-    """How the vocabularies of two models differ, if they do."""
-    vocabularies = [tokenizer.vocabulary() for _, tokenizer in models if tokenizer is not None]
-    if len(vocabularies) < 2:  # then the sizes are all that there is to compare
-        first, second = (checkpoint.network.architecture.vocab_size for checkpoint, _ in models)
-        return None if first == second else f"{first:,} tokens against {second:,}"
-    # One may have tokens added after the other's last; all the ids that both use must mean the same.
-    smaller, larger = sorted(vocabularies, key=len)
-    differing = sum(larger.get(token) != index for token, index in smaller.items())
-    return f"{differing:,} of {len(smaller):,} tokens have other ids" if differing else None
+def read_verifier(name: str | Path) -> tuple[Transformer, Pretrained]:
+    """A model that must be autoregressive, and its network."""
+    model = read_model(name)
+    if not isinstance(model.checkpoint.network, Transformer):
+        raise SpecDecError(f"{name} is a Spec-Drafter. Give it as the drafter, beside its verifier.")
+    return model.checkpoint.network, model
 
 
 def _fairseq_tokenizer(file: Path, options: dict[str, Any], vocab_size: int) -> SubwordTokenizer | Gpt2Tokenizer:

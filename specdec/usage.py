@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from specdec.installation import PROGRAM
 from specdec.tasks.dispatch import TASKS
 
 _KEYS = {
@@ -18,12 +19,12 @@ _FLAGS = {
     "-m, --multirun": "Sweep over key=a,b,c: a folder for each job, then one table and one plot.",
     "--cfg job": "Print every key with its value, and run nothing.",
     "--config-dir FOLDER": "Also look there, as for your own experiment/NAME.yaml.",
+    "--version": "Print specdec's version.",
     "--hydra-help": "Hydra's other flags.",
 }
 
 
-def usage(program: str, folders: Sequence[Path]) -> str:
-    command = f"python {program}" if program.endswith(".py") else program
+def usage(folders: Sequence[Path]) -> str:
     sections = {
         "Tasks (task=NAME; each experiment has a default)": TASKS,
         "Experiments (experiment=NAME)": options(folders, "experiment"),
@@ -32,7 +33,7 @@ def usage(program: str, folders: Sequence[Path]) -> str:
         "Flags": _FLAGS,
     }
     opening = (
-        f"Speculative decoding for sequence-to-sequence models.\n\nUsage: {command} experiment=NAME [key=value ...]"
+        f"Speculative decoding for sequence-to-sequence models.\n\nUsage: {PROGRAM} experiment=NAME [key=value ...]"
     )
     return "\n\n".join([opening, *(f"{title}:\n{_aligned(lines)}" for title, lines in sections.items())])
 

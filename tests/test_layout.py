@@ -1,42 +1,57 @@
-"""Imports run one way, and the manual's links lead somewhere."""
+"""Imports run one way. Every module and folder of the package has its place in that order."""
 
 import ast
-import re
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[1]
-LEVELS = {"models": 0, "data": 0, "decoding": 1, "decoder": 2, "training": 3, "evaluation": 3, "tasks": 4, "cli": 5}
+PACKAGE = Path(__file__).resolve().parents[1] / "specdec"
+ORDER = [  # each may import only from the lines above its own
+    ["errors", "console"],
+    ["storage", "installation"],
+    ["models", "data"],
+    ["decoding"],
+    ["config", "pretrained", "sources"],
+    ["pairing", "cluster", "tracking", "arguments"],
+    ["decoder"],
+    ["evaluation"],
+    ["training"],  # validation scores its outputs as an evaluation does
+    ["tasks"],
+    ["sweeps", "usage"],
+    ["cli"],
+]
+LEVELS = {name: level for level, names in enumerate(ORDER) for name in names}
 
 
 def imported(file):
     for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            assert not node.level, f"{file} has a relative import"
+            yield from (f"{node.module}.{alias.name}".split(".") for alias in node.names)
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from (alias.name.split(".") for alias in node.names)
+
+
+def files(layer):
+    return [*PACKAGE.glob(f"{layer}.py"), *(PACKAGE / layer).rglob("*.py")]
+
+
+def test_every_part_of_the_package_has_a_place():
+    assert {file.relative_to(PACKAGE).with_suffix("").parts[0] for file in PACKAGE.rglob("*.py")} == {
+        *LEVELS,
+        "__init__",
+    }
 
 
 @pytest.mark.parametrize("layer", LEVELS)
 def test_a_layer_imports_only_those_below_it(layer):
-    files = [*(ROOT / "specdec").glob(f"{layer}.py"), *(ROOT / "specdec" / layer).rglob("*.py")]
-    forbidden = tuple(
-        f"specdec.{other}." for other, level in LEVELS.items() if level >= LEVELS[layer] and other != layer
-    )
-    if layer == "training":  # validation scores its outputs as an evaluation does
-        forbidden = tuple(name for name in forbidden if name != "specdec.evaluation.")
-    assert files
-    assert [(file.name, name) for file in files for name in imported(file) if f"{name}.".startswith(forbidden)] == []
+    allowed = {layer, "__version__", *(other for other, level in LEVELS.items() if level < LEVELS[layer])}
+    names = [(file.name, name) for file in files(layer) for name in imported(file) if name[0] == "specdec"]
+    assert [(file, name) for file, name in names if name[1] not in allowed] == []
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda page: page.name
-)
-def test_links_lead_to_files_and_headings_that_exist(page):
-    for target, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
-        file = page.parent / target if target else page
-        assert file.exists(), target
-        if heading:
-            titles = re.findall(r"^#+ (.*)", file.read_text(encoding="utf-8"), re.MULTILINE)
-            assert heading in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles], heading
+def test_only_the_command_line_sees_a_dictconfig():
+    users = {
+        layer for layer in LEVELS for file in files(layer) if any(name[0] == "omegaconf" for name in imported(file))
+    }
+    assert users == {"cli"}

@@ -1,6 +1,7 @@
 """Every key of the command line, with its type. `conf/` holds the groups and experiments that fill them."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any
 
 from specdec.config.adapt import AdaptConfig
@@ -51,6 +52,14 @@ class Config:
     checkpoint_every: int = 500  # updates
     trainer: dict[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer
     logger: dict[str, Any] = field(default_factory=dict)  # `_target_` and its arguments
+
+    @property
+    def output_path(self) -> Path:
+        return Path(self.output_dir).expanduser()
+
+    def under(self, starts: tuple[str, ...]) -> dict[str, Any]:
+        """The dotted keys that begin with any of `starts`, and their values."""
+        return {key: value for key, value in flatten(asdict(self)).items() if key.startswith(starts)}
 
 
 def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from specdec.errors import SpecDecError
+
 
 @dataclass
 class AdaptConfig:
@@ -23,3 +25,12 @@ class AdaptConfig:
     regression: float = 1.0  # the weight of the predicted state's error, beside the cross-entropy
     temperature: float = 0.7  # of the verifier's distribution, which is the target
     own_states: float = 0.5  # the share of positions that train on the drafter's own guess of the state before
+
+    def __post_init__(self) -> None:
+        if not 0 < self.generation_share < 1 or self.recombined < 0 or min(self.disk_gigabytes, self.held_out) <= 0:
+            raise SpecDecError(
+                "adapt needs a generation_share between 0 and 1, recombined of 0 or more, "
+                "and disk_gigabytes and held_out above 0."
+            )
+        if self.regression < 0 or self.temperature <= 0 or not 0 <= self.own_states <= 1:
+            raise SpecDecError("adapt needs a regression of 0 or more, a temperature above 0, own_states in [0, 1].")

@@ -58,5 +58,9 @@ def batch_stream(corpus: Prepared, max_tokens: int, seed: int, start: int, step:
             source_lengths=corpus.source.lengths[rows].tolist(),
             target=target,
             target_lengths=torch.from_numpy(corpus.target.lengths[rows]).long(),
-            seed=int(np.random.SeedSequence([seed, number]).generate_state(1)[0]),
+            seed=batch_seed(seed, number),
         )
+
+
+def batch_seed(seed: int, number: int) -> int:
+    return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])

@@ -18,8 +18,6 @@ from specdec.data.formats.table import Table
 from specdec.data.formats.wikitext import WikiText
 from specdec.errors import SpecDecError
 
-__all__ = ["JoinedTargets", "MissingSplitError", "Split", "find_split"]
-
 _ONE_FILE: dict[str, type[Split]] = {
     ".jsonl": JsonLines,
     ".ndjson": JsonLines,

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from specdec.data.batching import batch_seed
 from specdec.errors import SpecDecError
 from specdec.storage.files import writing
 from specdec.storage.records import checksum, read_record, write_record
@@ -34,6 +35,7 @@ class StateBatch(TypedDict):
     states: Tensor
     tokens: Tensor
     lengths: Tensor
+    seed: int  # for whatever is random in this batch's step, so that a resumed run repeats it
 
 
 @dataclass
@@ -55,11 +57,8 @@ class StateStore:
         self.folder, self.record = folder, folder / "states.json"
         self._files = self._states, self._tokens, self._lengths = [folder / name for name in _FILES]
         remedy = f"Delete {folder} to have it made again."
-        try:
-            stored = read_record(self.record, FORMAT_VERSION, remedy) if self.record.exists() else {"width": width}
-            self.summary = Summary(**stored)
-        except TypeError as error:
-            raise SpecDecError(f"{self.record} is damaged. {remedy}") from error
+        stored = read_record(self.record, FORMAT_VERSION, remedy) if self.record.exists() else {"width": width}
+        self.summary = Summary(**stored)
         sizes = (self.bytes, 4 * self.summary.tokens, 8 * self.summary.examples)
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -108,7 +107,7 @@ class StateStore:
         all_tokens = np.memmap(self._tokens, "<i4", mode="r")
         epochs = (_epoch(sources, targets, max_tokens, seed, epoch) for epoch in itertools.count())
         with self._states.open("rb") as file:  # read, not mapped, so that the process does not grow with the file
-            for rows in itertools.islice(itertools.chain.from_iterable(epochs), start, None):
+            for number, rows in itertools.islice(enumerate(itertools.chain.from_iterable(epochs)), start, None):
                 parts, tokens = [], []
                 for row in rows:
                     count = sources[row] + targets[row]
@@ -125,6 +124,7 @@ class StateStore:
                     states=states,
                     tokens=pad_sequence(tokens, batch_first=True).long(),
                     lengths=torch.from_numpy(targets[rows]),
+                    seed=batch_seed(seed, number),
                 )
 
 

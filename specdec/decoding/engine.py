@@ -46,6 +46,10 @@ class Engine:
         self._experience = {sampling: Experience() for sampling in (False, True)}
         self._said: set[str] = set()
 
+    @property
+    def drafter_decodes_alone(self) -> bool:
+        return isinstance(self.drafter, AutoregressiveDrafter | BlockDrafter)
+
     def calibrate(self) -> None:
         """Measure now what `block_size="auto"` would otherwise measure in its first call."""
         if self.drafter is not None:
@@ -109,7 +113,7 @@ class Engine:
         waiting = sorted(rows, key=lambda row: -len(row.source))
         job = self._job(waiting, settings)
         if not verify:
-            if not isinstance(self.drafter, AutoregressiveDrafter | BlockDrafter):
+            if self.drafter is None or not self.drafter_decodes_alone:
                 raise SpecDecError("Only a drafter with its own encoder can decode alone. Set drafter.path to one.")
             yield from run_unverified(self.drafter.begin(job), waiting, job)
         elif settings.num_beams > 1:

@@ -35,7 +35,8 @@ class Sampling:
 
         each, at = torch.arange(len(rows), device=device), kept[:, 0]
         whole = kept == upload(sizes, device)[:, None]
-        weights = torch.where(whole, p[each, at], self.correction(p[each, at], q[each, at.clamp(max=draft.width - 1)]))
+        p, q = p[each, at], q[each, at.clamp(max=draft.width - 1)]
+        weights = torch.where(whole, p, self.correction(p, q))
         table = draft.read(kept, draw(weights, uniforms[:, :1]))
         return [(min(count, len(block)), token) for (count, token), block in zip(table, draft.blocks, strict=True)]
 
@@ -60,8 +61,9 @@ class Sampling:
 
     def _nucleus_floor(self, p: Tensor) -> Tensor:
         """The probability of the last token that it takes to reach `top_p`."""
-        top = p.topk(min(256, p.shape[-1])).values  # usually enough, and on a CPU far cheaper than a full sort
-        if not p.is_cpu or (top.cumsum(-1)[..., -1] < self.top_p).any():
+        # These are usually enough, and on a CPU far cheaper than a full sort. A GPU would have to be asked.
+        top = p.topk(min(256, p.shape[-1])).values if p.is_cpu else None
+        if top is None or (top.cumsum(-1)[..., -1] < self.top_p).any():
             top = p.sort(descending=True).values
         last = (top.cumsum(-1) < self.top_p).sum(-1, keepdim=True).clamp_(max=top.shape[-1] - 1)
         return top.gather(-1, last)

@@ -65,7 +65,7 @@ class Settings:
                 raise unknown("target_language", self.target_language, generation.languages)
             if generation.language_field is not None:
                 changes[generation.language_field] = generation.languages[self.target_language]
-        return replace(generation, **changes)
+        return replace(generation, **changes) if changes else generation
 
     def _check_combination(self, given: set[str]) -> None:
         if self.beta > 1 and (self.do_sample or self.num_beams > 1):

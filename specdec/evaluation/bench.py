@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specdec.cluster.ranks import Ranks
 from specdec.decoder import Decoder
 from specdec.decoding.row import Row
 from specdec.evaluation.provenance import provenance
+from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.scores import HEADLINE, METRICS, agreement
 from specdec.evaluation.systems import System
 from specdec.evaluation.timing import take_turns
-from specdec.ranks import Ranks
 from specdec.storage.cache import digest
 
 BASELINES = ("greedy", "beam")
@@ -82,7 +83,7 @@ class Bench:
                 "ms_per_example": 1000 * seconds / count,
                 "ms_per_token": 1000 * seconds / tokens,
                 **{f"speed_up_vs_{baseline}": theirs / seconds for baseline, theirs in baselines.items()},
-                "tokens_per_round": tokens / rounds,
+                "tokens_per_round": tokens_per_round(rows),
                 "same_as_greedy": sum(a.tokens == b.tokens for a, b in zip(rows, greedy.rows, strict=True)) / count,
                 "bleu_vs_greedy": agreement(outcome.texts, greedy.texts),
                 "tokens": tokens,

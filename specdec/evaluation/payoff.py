@@ -7,8 +7,9 @@ from typing import Any
 
 from specdec.decoding.engine import Engine
 from specdec.decoding.row import Row
+from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.systems import System
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.tables import Table
 from specdec.evaluation.timing import Timed, take_turns
 
 _WORTHWHILE = 1.05  # less than this is within the noise of a short measurement
@@ -27,7 +28,30 @@ class Payoff:
 
     @property
     def tokens_per_round(self) -> float:
-        return _tokens_per_round(self.fixed)
+        return tokens_per_round(self.fixed.outputs)
+
+    def table(self) -> Table:
+        plain = self.plain
+        systems = {"plain": plain, "drafted, auto": self.auto, f"drafted, blocks of {self.block_size}": self.fixed}
+        rows = [
+            [
+                name,
+                f"{1000 * timed.seconds / len(timed.outputs):,.1f}",
+                f"{plain.seconds / timed.seconds:.2f}×",
+                f"{tokens_per_round(timed.outputs):.2f}",
+                str(sum(a.tokens == b.tokens for a, b in zip(timed.outputs, plain.outputs, strict=True))),
+            ]
+            for name, timed in systems.items()
+        ]
+        if self.speed_up >= _WORTHWHILE:
+            verdict = f"On held-out sources this drafter makes decoding {self.speed_up:.2f}× as fast."
+        else:
+            verdict = (
+                f"This drafter does not pay here: {self.speed_up:.2f}× on held-out sources. "
+                "Decode without it, or train one with more sources and a longer trainer.max_time."
+            )
+        header = ["decoding", "ms a source", "speed-up", "tokens a round", f"same, of {len(plain.outputs)}"]
+        return Table(header, rows, [verdict])
 
 
 def measure_payoff(
@@ -43,30 +67,3 @@ def measure_payoff(
     systems["plain"](sources[:2])
     count = max(2, int(seconds / (time.perf_counter() - begun) * 2 / len(systems)))
     return Payoff(**take_turns(systems, sources[:count], 4), block_size=block_size)
-
-
-def print_payoff(payoff: Payoff) -> None:
-    plain = payoff.plain
-    systems = {"plain": plain, "drafted, auto": payoff.auto, f"drafted, blocks of {payoff.block_size}": payoff.fixed}
-    rows = (
-        [
-            name,
-            f"{1000 * timed.seconds / len(timed.outputs):,.1f}",
-            f"{plain.seconds / timed.seconds:.2f}×",
-            f"{_tokens_per_round(timed):.2f}",
-            str(sum(ours.tokens == theirs.tokens for ours, theirs in zip(timed.outputs, plain.outputs, strict=True))),
-        ]
-        for name, timed in systems.items()
-    )
-    print_table(["decoding", "ms a source", "speed-up", "tokens a round", f"same, of {len(plain.outputs)}"], rows)
-    if payoff.speed_up >= _WORTHWHILE:
-        print(f"On held-out sources this drafter makes decoding {payoff.speed_up:.2f}× as fast.")
-    else:
-        print(
-            f"This drafter does not pay here: {payoff.speed_up:.2f}× on held-out sources. "
-            "Decode without it, or train one with more sources and a longer trainer.max_time."
-        )
-
-
-def _tokens_per_round(timed: Timed[Row]) -> float:
-    return sum(len(row.tokens) for row in timed.outputs) / sum(row.rounds for row in timed.outputs)

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
-_PACKAGES = ("specdec", "torch", "transformers", "lightning", "sacrebleu", "rouge-score", "ctranslate2")
+from specdec import __version__
+from specdec.installation import CHECKOUT
+
+_PACKAGES = ("torch", "transformers", "lightning", "sacrebleu", "rouge-score", "ctranslate2")
 
 
 def provenance(device: torch.device, kernels: str) -> dict[str, Any]:
@@ -22,7 +25,8 @@ def provenance(device: torch.device, kernels: str) -> dict[str, Any]:
         "kernels": kernels,
     }
     versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
-    return {"hardware": hardware, "versions": {"python": platform.python_version(), **versions}, "commit": _commit()}
+    versions = {"python": platform.python_version(), "specdec": __version__, **versions}
+    return {"hardware": hardware, "versions": versions, "commit": _commit()}
 
 
 def _processor() -> str:
@@ -33,11 +37,10 @@ def _processor() -> str:
 
 def _commit() -> str | None:
     """Of specdec's own checkout. An installed copy has none, even inside someone else's repository."""
-    checkout = Path(__file__).resolve().parents[2]
-    if not (checkout / ".git").exists():
+    if not (CHECKOUT and (CHECKOUT / ".git").exists()):
         return None
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        return subprocess.run(command, cwd=checkout, capture_output=True, text=True, check=True).stdout.strip()
+        return subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=True).stdout.strip()
     except (OSError, subprocess.CalledProcessError):
         return None

@@ -4,9 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from specdec.evaluation.systems import title
-from specdec.evaluation.tables import Table, print_table
-
-__all__ = ["COLUMNS", "FORMAT_VERSION", "describe", "figures_table", "footnotes", "print_table", "results", "titles"]
+from specdec.evaluation.tables import Table
 
 FORMAT_VERSION = 1
 

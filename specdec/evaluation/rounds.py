@@ -10,6 +10,10 @@ from specdec.decoding.row import Row
 _LENGTH_BINS = 5
 
 
+def tokens_per_round(rows: Sequence[Row]) -> float:
+    return sum(len(row.tokens) for row in rows) / sum(row.rounds for row in rows)
+
+
 def acceptance_by_position(rows: Sequence[Row]) -> list[dict[str, int]]:
     """For each position of a block, in how many rounds it was drafted, reached (all before it kept), and kept."""
     rounds = Counter((len(block), kept) for row in rows for block, kept in row.history)

@@ -6,8 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
-from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
 from specdec.decoding.row import Row
 from specdec.decoding.settings import Settings
@@ -31,10 +29,6 @@ class System:
 def drafter_network(engine: Engine) -> nn.Module | None:
     """The drafter's weights, if it has any, whether or not copying has been added to it."""
     return getattr(getattr(engine.drafter, "model", engine.drafter), "network", None)
-
-
-def decodes_alone(engine: Engine) -> bool:
-    return isinstance(engine.drafter, AutoregressiveDrafter | BlockDrafter)
 
 
 def system_settings(

@@ -29,7 +29,7 @@ def take_turns(
     A system returns its outputs on the host, so its device has finished when the clock stops.
     """
     results: dict[str, Timed[Output]] = {name: Timed() for name in systems}
-    with progress("Decoding", len(inputs) * len(systems), hidden=hidden) as advance:
+    with progress("Decoding", len(inputs), hidden=hidden) as advance:
         for system in systems.values() if inputs else ():
             system([min(inputs, key=len)])  # type: ignore[arg-type]
         for first in range(0, len(inputs), turn):
@@ -41,5 +41,5 @@ def take_turns(
                 results[name].seconds += seconds
                 results[name].each += [seconds / len(share)] * len(share)
                 results[name].outputs += outputs
-                advance(len(share))
+            advance(len(share))
     return results

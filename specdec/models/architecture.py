@@ -62,6 +62,8 @@ class Architecture:
         for name in options:
             if name not in names:
                 raise unknown("model key", name, names)
+        if options.get("encoder_layers") == 0:
+            raise SpecDecError("model.encoder_layers is 0, and training needs an encoder. Make it a positive number.")
         return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:

@@ -48,8 +48,8 @@ def read_fairseq(file: Path) -> tuple[Checkpoint, dict[str, Any]]:
             f"{file} lacks {error}. Use a whole checkpoint of the architecture transformer, bart or block "
             f"(this one's is {options.get('arch')!r:.40})."
         ) from error
-    except (TypeError, ValueError, IndexError, RuntimeError) as error:
-        raise SpecDecError(f"Cannot use {file}: {error}. Choose another checkpoint.") from error
+    except (TypeError, ValueError, IndexError, RuntimeError, SpecDecError) as error:
+        raise SpecDecError(f"Cannot use {file} ({error}). Choose another checkpoint.") from error
     return Checkpoint(assemble(architecture, take.ours, file), _GENERATION, file.parent), options
 
 

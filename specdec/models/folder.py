@@ -57,7 +57,7 @@ def read_folder(folder: Path) -> Checkpoint:
     try:
         architecture = Architecture(**config["architecture"])
         generation = GenerationConfig(**config["generation"])
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, SpecDecError) as error:
         raise SpecDecError(f"{folder / 'config.json'} is damaged ({error}). Restore the file.") from error
     network = assemble(architecture, read_weights(folder / "model.safetensors"), folder)
     return Checkpoint(network, generation, folder)

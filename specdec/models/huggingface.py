@@ -117,8 +117,10 @@ def _convert(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -
         raise SpecDecError(
             f"The checkpoint in {folder} lacks {error}. Use a whole model, with its own config."
         ) from error
-    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-        raise SpecDecError(f"Cannot use the checkpoint in {folder}: {error}. Choose another.") from error
+    except (TypeError, ValueError, AttributeError, RuntimeError, SpecDecError) as error:
+        raise SpecDecError(
+            f"Cannot use the checkpoint in {folder} ({error}). Restore it, or choose another."
+        ) from error
 
 
 def _bare(name: str) -> str:

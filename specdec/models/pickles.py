@@ -19,6 +19,7 @@ _TYPES = {name: name for name in ("dict", "list", "tuple", "float", "bool", "obj
 _TYPES |= {"long": "int", "unicode": "str"}  # as protocol 2 spells them -> as PyTorch looks them up
 _PYTORCHS_OWN = ("torch.", "collections.OrderedDict", "collections.Counter", "_codecs.encode", "__builtin__.set")
 _LEGACY_PICKLES = 4  # before PyTorch 1.6: a magic number, a version, the system's sizes, and the content
+_FOLDER_BIT = 0x10  # among a zip entry's attributes, which no checksum covers
 _LOCK = threading.Lock()  # PyTorch keeps one list of allowed names for the whole process
 
 
@@ -84,6 +85,8 @@ def _globals(file: Path) -> set[str]:
                 return {name for _ in range(_LEGACY_PICKLES) for name in _next_globals(view)}
         with zipfile.ZipFile(stream) as archive:
             for member in archive.infolist():  # reading checks the sums, which PyTorch does not
+                if member.file_size and member.external_attr & _FOLDER_BIT:
+                    raise ValueError("PyTorch would take this entry for a folder, and leave its tensor unfilled")
                 with archive.open(member) as content:
                     while content.read(1 << 22):
                         pass

@@ -39,16 +39,14 @@ class SpecDrafter(EncoderDecoder):
         Attention runs both ways, so nothing here can be cached between rounds. With one example a row, `layout`
         is just their lengths. `source` is read only under `copy_source`.
         """
-        table, last = self.decoder_input.positions, 2 * self.block_size - 1
+        table = self.decoder_input.positions
         if isinstance(layout, Layout):
             lengths, segments = None, layout.segments
             where = None if table is None else table(layout.positions)
-            slots = (layout.offsets + self.block_size).clamp_(0, last)
             if self.architecture.shifted:
                 tokens = tokens.roll(1, 1).masked_fill_(layout.positions == 0, self.mask)
         else:
             lengths, segments, where = layout, None, self.decoder_input.locate(tokens)
-            slots = upload_rows([([0] * length + [*range(last + 1)])[-length:] for length in lengths], tokens.device)
             if self.architecture.shifted:
                 tokens = nn.functional.pad(tokens, (1, -1), value=self.mask)
 
@@ -60,8 +58,15 @@ class SpecDrafter(EncoderDecoder):
         every_layer = self.architecture.positions_every_layer
         x = self.decoder_input(embedded, None if every_layer else where)
         if self.block_positions is not None:
-            x = x + torch.embedding(self.block_positions.weight, slots)
+            x = x + torch.embedding(self.block_positions.weight, self._slots(layout, tokens.device))
         return self.decoder(x, lengths, memory, each_layer=where if every_layer else None, segments=segments)
+
+    def _slots(self, layout: list[int] | Layout, device: torch.device) -> Tensor:
+        """(rows, tokens): the masks have the last k rows of `block_positions`, and the prefix's end the first k."""
+        count = 2 * self.block_size
+        if isinstance(layout, Layout):
+            return (layout.offsets + self.block_size).clamp_(0, count - 1)
+        return upload_rows([([0] * length + [*range(count)])[-length:] for length in layout], device)
 
     def _copy(self, queries: Tensor, source: Tensor, lengths: list[int]) -> Tensor:
         """A weighted mean of the source's raw embeddings for each query: one head, scores not scaled."""

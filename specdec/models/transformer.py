@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.cache import Cache
 from specdec.models.devices import upload, upload_rows
@@ -111,8 +110,7 @@ class EncoderDecoder(Decoding):
 
     def encode(self, source: Tensor, lengths: list[int]) -> Cache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""
-        if self.encoder is None:
-            raise SpecDecError("This needs a model with an encoder. For a decoder-only one, use experiment=adapt.")
+        assert self.encoder is not None
         encoded = self.encoder(self.encoder_input(self.embed(source), self.encoder_input.locate(source)), lengths)
         return self.decoder.remember(self.memory(encoded), lengths, encoded)
 

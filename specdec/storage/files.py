@@ -3,6 +3,7 @@
 import errno
 import glob
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from specdec.errors import SpecDecError
 
+_TEMPORARY = re.compile(r"\.([^/\\]+)\.[0-9a-f]{8}\.tmp")
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _MAKE_ROOM = "Free some space and run the same command again: what was saved before is whole."
 
@@ -62,7 +64,8 @@ def writing(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         remedy = _MAKE_ROOM if error.errno in _NO_ROOM else "Check the path and its permissions."
-        raise SpecDecError(f"Cannot write {path}: {error.strerror or error}. {remedy}") from error
+        meant = _TEMPORARY.sub(r"\1", str(path))  # it may lie in a folder that is itself being written
+        raise SpecDecError(f"Cannot write {meant}: {error.strerror or error}. {remedy}") from error
 
 
 @contextmanager
@@ -73,7 +76,8 @@ def minding_space() -> Iterator[None]:
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
-        raise SpecDecError(f"Cannot write {error.filename or 'a file'}: {error.strerror}. {_MAKE_ROOM}") from error
+        name = error.filename or "a log or the output"
+        raise SpecDecError(f"Cannot write {name}: {error.strerror}. {_MAKE_ROOM}") from error
 
 
 def _sync(path: Path) -> None:

@@ -23,20 +23,20 @@ def write_record(path: Path, content: dict[str, Any], version: int, files: Itera
 
 
 def read_record(path: Path, version: int, remedy: str = "Restore it.", with_files: bool = True) -> dict[str, Any]:
-    """The content of a record in format `version` or an older one. One with no checksums is taken on trust."""
+    """The content of a record in format `version` or an older one. Null checksums mark one that was edited."""
     record = read_json(path, remedy)
     check_version(path, record.get("format_version"), version)
-    expected = record.pop("checksums", None) or {}
+    expected = record.pop("checksums", {})
 
     def changed(file: Path) -> SpecDecError:
         return SpecDecError(
             f"{file} is missing, cut off or changed since specdec wrote it. {remedy} "
-            f'If you meant to change it, remove "checksums" from {path.name}.'
+            f'If you meant to change it, set "checksums" to null in {path.name}.'
         )
 
-    if not isinstance(expected, dict) or (expected and expected.pop(_ITSELF, None) != _own_checksum(record)):
+    if expected is not None and not (isinstance(expected, dict) and expected.pop(_ITSELF, 0) == _own_checksum(record)):
         raise changed(path)
-    for name, wanted in expected.items() if with_files else ():
+    for name, wanted in expected.items() if expected and with_files else ():
         file = path.parent / Path(name).name
         if not (file.is_file() and checksum(file) == wanted):
             raise changed(file)

@@ -1,12 +1,12 @@
 """A sweep's jobs. Each is a process of its own, so that a crash, a leak or an open W&B run ends with it."""
 
+import json
 import logging
 import os
 import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -17,13 +17,13 @@ from typing import Any
 from specdec.config import Config
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError
+from specdec.installation import CHECKOUT
 from specdec.storage.files import ensure_writable
 from specdec.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_PACKAGE_PARENT = Path(__file__).resolve().parents[2]
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Sweep:
     def jobs(self) -> list[Job]:
         found = []
         for file in self.folder.glob("*/job.json") if self.folder else ():
-            with suppress(SpecDecError, TypeError):  # not one of this sweep's, which are whole and in today's format
+            with suppress(SpecDecError):  # not one of this sweep's, which are whole and in today's format
                 record = read_record(file, FORMAT_VERSION)
                 if record.get("sweep") == self.name:
                     found.append(Job(**record))
@@ -109,19 +109,20 @@ def _own(config: Config, sweep: Sweep, folder: Path) -> Config:
 
 def _in_a_process(config: Config, stdout: Path) -> dict[str, Any]:
     environment = dict(os.environ)
-    if (_PACKAGE_PARENT / "run.py").exists():  # a checkout, which need not be installed
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_PACKAGE_PARENT), os.environ.get("PYTHONPATH")]))
-    with tempfile.TemporaryDirectory(prefix="specdec-") as name, stdout.open("wb") as output:
-        request, outcome = Path(name, "config.pickle"), Path(name, "outcome.json")
-        request.write_bytes(pickle.dumps(config))
-        command = [sys.executable, "-P", "-m", "specdec.sweeps.worker", str(request), str(outcome)]
-        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, env=environment) as process:
-            try:
-                code = process.wait()
-            except KeyboardInterrupt:
-                process.communicate()  # closes its input, and lets it save
-                raise
-        result = read_record(outcome, FORMAT_VERSION) if outcome.exists() else {}
+    if CHECKOUT:  # which need not be installed
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
+    command = [sys.executable, "-P", "-m", "specdec.sweeps.worker"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
+        assert process.stdin is not None and process.stdout is not None
+        try:
+            with suppress(BrokenPipeError):  # its status will say why
+                process.stdin.write(pickle.dumps((config, stdout)))
+                process.stdin.flush()
+            outcome, code = process.stdout.readline(), process.wait()
+        except KeyboardInterrupt:
+            process.communicate()  # closes its input, and lets it save
+            raise
+    result = json.loads(outcome) if outcome.endswith(b"\n") else {}
     if "figures" in result and not code:
         return result["figures"]
     ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"

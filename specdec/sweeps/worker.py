@@ -1,37 +1,45 @@
-"""The process of one job. `jobs.py` starts it with two files: its config, and where to put its outcome."""
+"""The process of one job. Its config comes in and its outcome goes out by pipes, which work on a full disk too."""
 
+import json
 import os
 import pickle
 import signal
 import sys
 import threading
-from pathlib import Path
+from typing import Any
 
 from specdec.errors import SpecDecError
-from specdec.storage.records import write_record
-from specdec.sweeps.jobs import FORMAT_VERSION
+from specdec.storage.files import writing
 from specdec.tasks.dispatch import run_task
 
 
-def main(request: Path, outcome: Path) -> None:
+def main() -> None:
+    config, results = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_the_sweep, daemon=True).start()
+    sweep = os.dup(1)
+
+    def tell(**outcome: Any) -> None:
+        os.write(sweep, f"{json.dumps(outcome)}\n".encode())
+
     try:
-        write_record(outcome, {"figures": run_task(pickle.loads(request.read_bytes()))}, FORMAT_VERSION)
+        with writing(results), results.open("wb") as file:
+            os.dup2(file.fileno(), 1)
+        tell(figures=run_task(config))
     except KeyboardInterrupt:
         sys.exit(130)
     except SpecDecError as error:
-        write_record(outcome, {"error": str(error)}, FORMAT_VERSION)
+        tell(error=str(error))
         sys.exit(1)
     except Exception as error:
-        write_record(outcome, {"error": f"{type(error).__name__}: {error}"}, FORMAT_VERSION)
+        tell(error=f"{type(error).__name__}: {error}")
         raise
 
 
 def _end_with_the_sweep() -> None:
-    """Standard input is a pipe that nothing is written to. It closes when the sweep ends, however that happens."""
+    """Nothing more is written to standard input. It closes when the sweep ends, however that happens."""
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    main(*map(Path, sys.argv[1:]))
+    main()

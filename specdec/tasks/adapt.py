@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from lightning.pytorch.loggers import Logger
 
-from specdec.config import Config, flatten
+from specdec.cluster.ranks import Ranks
+from specdec.config import Config
 from specdec.data.lines import read_lines
 from specdec.data.prepared import chunks
 from specdec.data.recombination import InMemory, recombine
@@ -20,16 +21,16 @@ from specdec.data.states import StateStore
 from specdec.decoder import Decoder, load
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.evaluation.payoff import measure_payoff, print_payoff
-from specdec.models.loading import locate, model_files, read_checkpoint
+from specdec.evaluation.payoff import measure_payoff
+from specdec.models.locating import model_files
 from specdec.models.state_drafter import KINDS, Shape
 from specdec.models.state_folder import write_state_drafter
 from specdec.models.transformer import Transformer
-from specdec.ranks import Ranks
+from specdec.pretrained import read_verifier
 from specdec.storage.cache import digest
 from specdec.tasks import corpora, inputs
 from specdec.tracking import log_model
-from specdec.training.adapting import AdaptModule, Objective, StoredStates, choose_shortlist, fit_to_verifier
+from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
 from specdec.training.fitting import check_schedule, fit, make_trainer
 from specdec.training.harvest import harvest
 from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
@@ -43,30 +44,24 @@ _STARTING_SECONDS = 20  # for imports, and for loading the verifier three times
 _STEPS = 10**9  # the clock ends the run, unless trainer.max_steps does first
 _SHAPING = (
     *("seed", "adapt.", "optimisation.learning_rate", "optimisation.weight_decay", "data.batch_tokens"),
-    *(
-        "trainer.max_time",
-        "trainer.max_steps",
-        "decoding.prefix",
-        "decoding.source_language",
-        "decoding.target_language",
-    ),
+    *("trainer.max_time", "trainer.max_steps", "decoding.prefix"),
+    *("decoding.source_language", "decoding.target_language"),
 )
 
 
 def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
-    options, output_dir = config.adapt, Path(config.output_dir).expanduser()
+    options, output_dir = config.adapt, config.output_path
     seconds = _check(config)
     measuring = min(_MEASURING_SHARE * seconds, _MEASURING_SECONDS)
     working = max(seconds - measuring - _STARTING_SECONDS, seconds / 2)
     name, files = inputs.verifier_path(config), _files(config)
     held_out, sources = _sources(files, options.held_out, config.seed)
-    recipe = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(_SHAPING)}
+    recipe = config.under(_SHAPING)
     recipe |= {"input (content)": digest(files), "verifier.path (content)": digest(model_files(name))}
 
     with claim(output_dir, recipe, work=["states"]):
         store = _generate(config, sources, output_dir / "states", options.generation_share * working)
-        verifier = read_checkpoint(locate(name)).network
-        assert isinstance(verifier, Transformer)
+        verifier, _ = read_verifier(name)
         module = _train(config, verifier, store, max(working - store.summary.seconds, working / 4), make_logger)
         provenance = {"recipe": recipe, "updates": module.global_step, "trained_tokens": module.tokens}
         provenance |= {"training_seconds": module.spent, "states": asdict(store.summary)}
@@ -84,7 +79,7 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
     given = config.decoding | {"truncate": True}
     held_out_ids = decoder.encode(held_out, decoder.engine.settings(given))
     payoff = measure_payoff(decoder.engine, given, held_out_ids, options.block_size, measuring)
-    print_payoff(payoff)
+    payoff.table().print()
     scores = {"speed_up": payoff.speed_up, "tokens_per_round": payoff.tokens_per_round}
     if module.logger:
         module.logger.log_metrics({f"valid/{key}": value for key, value in scores.items()}, module.global_step)
@@ -96,21 +91,11 @@ def _check(config: Config) -> float:
     """Refuse bad settings before the long work. Returns the seconds that the whole run has."""
     options, trainer, settings = config.adapt, config.trainer, Settings.resolve(config.decoding)
     _shape(config, shortlist=1 if options.shortlist is None else options.shortlist, verifier_width=1)
-    Objective(options.regression, options.temperature, options.own_states)
     check_schedule(trainer | {"max_steps": trainer["max_steps"] or _STEPS}, config.checkpoint_every)
     if settings.do_sample or settings.num_beams > 1 or settings.beta > 1:
         raise SpecDecError("adapt learns and measures greedy decoding. Drop do_sample, num_beams and beta for it.")
     if trainer["devices"] != 1 or (trainer["num_nodes"] or 1) > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
         raise SpecDecError("adapt trains on one device, a batch an update. Drop trainer.devices and the like.")
-    if (
-        not 0 < options.generation_share < 1
-        or options.recombined < 0
-        or min(options.disk_gigabytes, options.held_out) <= 0
-    ):
-        raise SpecDecError(
-            "adapt needs a generation_share between 0 and 1, recombined of 0 or more, "
-            "and disk_gigabytes and held_out above 0."
-        )
     parts = re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", str(trainer["max_time"]))
     seconds = sum(int(n) * unit for n, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)) if parts else 0
     if not seconds:
@@ -188,11 +173,10 @@ def _train(
     torch.manual_seed(config.seed)
     network = KINDS[shape.kind](shape)
     fit_to_verifier(network, shortlist, verifier, store)
-    objective = Objective(options.regression, options.temperature, options.own_states)
-    module = AdaptModule(network, verifier, objective, rates.learning_rate, rates.weight_decay, seconds)
+    module = AdaptModule(network, verifier, options, rates.learning_rate, rates.weight_decay, seconds)
     module.shows_progress = config.trainer["enable_progress_bar"]
 
-    last = SaveLast(Path(config.output_dir).expanduser() / CHECKPOINT_FILE, config.checkpoint_every)
+    last = SaveLast(config.output_path / CHECKPOINT_FILE, config.checkpoint_every)
     own = {"max_steps": config.trainer["max_steps"] or _STEPS, "max_time": None, "enable_progress_bar": False}
     gpus = (0,) if config.trainer["accelerator"] != "cpu" and torch.cuda.is_available() else ()
     trainer = make_trainer(config.trainer | own, Ranks(devices=gpus), make_logger(), last)

@@ -2,12 +2,13 @@
 
 import logging
 
+from specdec.cluster.launch import launch
+from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.analyses import ANALYSES, Study
 from specdec.evaluation.plots import save_plot
 from specdec.evaluation.systems import SYSTEMS, title
-from specdec.ranks import Ranks, launch
 from specdec.storage.records import write_record
 from specdec.tasks import benches
 
@@ -21,7 +22,7 @@ def run(config: Config) -> None:
 
 
 def _analyse(config: Config, ranks: Ranks) -> None:
-    options, evaluation, folder = config.analysis, config.evaluation, benches.output_dir(config)
+    options, evaluation, folder = config.analysis, config.evaluation, config.output_path
     if options.kind not in ("all", *ANALYSES):
         raise unknown("analysis", options.kind, ("all", *ANALYSES))
     kinds = list(ANALYSES) if options.kind == "all" else [options.kind]

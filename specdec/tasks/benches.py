@@ -7,6 +7,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
+from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.data.bpe import unsegment
 from specdec.data.corpus import MissingSplitError
@@ -15,8 +16,7 @@ from specdec.decoder import Decoder
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.bench import Bench
 from specdec.evaluation.scores import METRICS
-from specdec.evaluation.systems import NEED_A_DRAFTER, decodes_alone, system_settings
-from specdec.ranks import Ranks
+from specdec.evaluation.systems import NEED_A_DRAFTER, system_settings
 from specdec.storage.files import ensure_writable
 from specdec.tasks import corpora, inputs
 
@@ -27,22 +27,18 @@ Number = TypeVar("Number", int, float)
 _RECORDED = ("name", "verifier", "drafter", "precision", "drafter_precision", "data", "evaluation")
 
 
-def output_dir(config: Config) -> Path:
-    return Path(config.output_dir).expanduser()
-
-
 def systems(config: Config, names: Sequence[str]) -> dict[str, dict[str, Any]]:
     """The checked settings of those named systems that the drafter allows. Greedy is always among them."""
     options = config.evaluation
     inputs.verifier_path(config)
-    drafter = inputs.drafter_path(config)
+    drafter = inputs.drafter(config)
     given = system_settings(["greedy", *names], config.decoding, options.num_beams, options.beta, options.tau)
     return given if drafter else _without(given, NEED_A_DRAFTER, "There is no drafter")
 
 
 def runnable(given: dict[str, dict[str, Any]], bench: Bench) -> dict[str, dict[str, Any]]:
     """Only a drafter that has been loaded tells whether it can do without its verifier."""
-    alone = decodes_alone(bench.decoder.engine)
+    alone = bench.decoder.engine.drafter_decodes_alone
     return given if alone else _without(given, ["drafter_only"], "The drafter cannot decode alone")
 
 
@@ -54,7 +50,7 @@ def _without(given: dict[str, dict[str, Any]], names: Sequence[str], reason: str
 
 def require_drafter(config: Config) -> None:
     inputs.verifier_path(config)
-    if inputs.drafter_path(config) is None:
+    if inputs.drafter(config) is None:
         raise SpecDecError(f"task={config.task} measures a drafter, and there is none. Set drafter.path.")
 
 
@@ -70,7 +66,7 @@ def open_bench(config: Config, ranks: Ranks, split: str, greedy: Mapping[str, An
     if metric not in (*METRICS, "none"):
         raise unknown("metric", metric, (*METRICS, "none"))
     texts, references, read = ranks.once(lambda: _examples(config, split))
-    ranks.once(lambda: ensure_writable(output_dir(config)))
+    ranks.once(lambda: ensure_writable(config.output_path))
     decoder = inputs.load_decoder(config)
     if decoder.tokenizer is None:
         raise SpecDecError(f"{config.verifier.path} has no tokenizer, so it cannot read text. Add its files.")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from specdec.config.data import DataConfig
-from specdec.data.corpus import JoinedTargets, MissingSplitError, Split
+from specdec.data.corpus import JoinedTargets, MissingSplitError
+from specdec.data.formats.base import Split
 from specdec.data.standard import corpora_folder, open_split, published
 from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError, unknown

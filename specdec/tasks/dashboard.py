@@ -2,6 +2,7 @@
 
 from specdec.config import Config
 from specdec.errors import SpecDecError
+from specdec.installation import missing_extra
 
 
 def run(config: Config) -> None:
@@ -12,7 +13,7 @@ def run(config: Config) -> None:
 
         from specdec.tracking.dashboard import workspace
     except ImportError as error:
-        raise SpecDecError('The dashboard is an extra. Install it with: pip install ".[dashboard]"') from error
+        raise missing_extra("The dashboard", "dashboard") from error
     if config.logger.get("offline") or not wandb.login(prompt=False, verify=False):
         raise SpecDecError(
             "A workspace is kept on W&B's server. Run `wandb login`, or set WANDB_API_KEY, and be online."

@@ -11,8 +11,9 @@ from typing import Any
 from hydra.utils import instantiate
 
 from specdec.config import Config
-from specdec.console import log_to_stderr
+from specdec.console import flush_results, log_to_stderr
 from specdec.errors import SpecDecError, unknown
+from specdec.storage.files import minding_space
 
 TASKS = {
     "generate": "Write one line of output for each line of input.",
@@ -35,6 +36,7 @@ def check(config: Config) -> None:
         raise SpecDecError(f"threads must be at least 1, not {config.threads}.")
 
 
+@minding_space()
 def run_task(config: Config) -> dict[str, float]:
     """Returns the figures by which a sweep compares its jobs, if the task has any."""
     check(config)
@@ -46,6 +48,7 @@ def run_task(config: Config) -> dict[str, float]:
     run = importlib.import_module(f"specdec.tasks.{config.task}").run
 
     with ExitStack() as open_runs:
+        open_runs.callback(flush_results)
 
         def make_logger() -> Any:
             logger = instantiate(config.logger, _convert_="all")
@@ -63,4 +66,4 @@ def _checkpoint(config: Config) -> Path | None:
         return None
     from specdec.training.resuming import CHECKPOINT_FILE  # brings in Lightning
 
-    return Path(config.output_dir).expanduser() / CHECKPOINT_FILE
+    return config.output_path / CHECKPOINT_FILE

@@ -10,6 +10,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from specdec.cluster.launch import launch
+from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.console import progress
 from specdec.data.lines import one_line
@@ -18,8 +20,7 @@ from specdec.data.recombination import recombine
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.loading import model_files
-from specdec.ranks import Ranks, launch
+from specdec.models.locating import model_files
 from specdec.storage.cache import cache_root, cached, digest
 from specdec.storage.files import ensure_writable, replacing
 from specdec.storage.records import read_record, write_record
@@ -38,7 +39,7 @@ Ids = list[list[int]]
 def run(config: Config) -> None:
     """Distil, and leave a copy of the result as text for people to read."""
     _teacher(config)
-    ensure_writable(Path(config.output_dir).expanduser())
+    ensure_writable(config.output_path)
     launch(config, _distil)
 
 
@@ -48,7 +49,7 @@ def _distil(config: Config, ranks: Ranks) -> None:
     pairs = distilled_pairs(config, ranks, tokenizer)
     if ranks.first:
         for side, suffix in ((pairs.source, config.data.source), (pairs.target, config.data.target)):
-            file = Path(config.output_dir).expanduser() / f"distilled.{suffix}"
+            file = config.output_path / f"distilled.{suffix}"
             with replacing(file) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as text:
                 text.writelines(one_line(tokenizer.decode(side[index])) + "\n" for index in range(len(side)))
             print(file)

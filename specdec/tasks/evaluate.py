@@ -6,6 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from specdec.cluster.launch import launch
+from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.data.lines import one_line
 from specdec.errors import SpecDecError
@@ -17,7 +19,6 @@ from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_
 from specdec.evaluation.scores import moses_tokenised, p_values, paper_bleu
 from specdec.evaluation.systems import SYSTEMS, System
 from specdec.evaluation.trace import trace
-from specdec.ranks import Ranks, launch
 from specdec.storage.files import write_text
 from specdec.storage.records import write_record
 from specdec.tasks import benches
@@ -39,7 +40,7 @@ def run(config: Config, make_logger: Callable[[], "Logger"]) -> dict[str, float]
 def _evaluate(
     config: Config, ranks: Ranks, make_logger: Callable[[], "Logger"] | None = None
 ) -> dict[str, float] | None:
-    options, folder = config.evaluation, benches.output_dir(config)
+    options, folder = config.evaluation, config.output_path
     if options.traces < 0:
         raise SpecDecError(f"evaluation.traces must be at least 0, not {options.traces}.")
     given = benches.systems(config, options.systems)

@@ -8,8 +8,9 @@ from specdec.data.tokenizers import read_tokenizer
 from specdec.errors import SpecDecError, unknown
 from specdec.models.folder import MODEL_TYPE, model_type, write_folder
 from specdec.models.huggingface import write_huggingface
-from specdec.models.loading import locate
-from specdec.pretrained import read_model, vocabulary_mismatch
+from specdec.models.locating import locate
+from specdec.pairing import check_pair, split_drafter
+from specdec.pretrained import read_model
 from specdec.storage.records import read_json
 from specdec.tasks import inputs
 from specdec.training.resuming import BEST_FOLDER, MODEL_FOLDER, RECIPE_FILE
@@ -19,7 +20,7 @@ FORMATS = ("specdec", "huggingface")
 
 
 def run(config: Config) -> None:
-    output_dir = Path(config.output_dir).expanduser()
+    output_dir = config.output_path
     if config.export.format not in FORMATS:
         raise unknown("export.format", config.export.format, FORMATS)
     if config.trainer.get("max_steps") is not None or (output_dir / RECIPE_FILE).exists():
@@ -70,14 +71,14 @@ def _best(output_dir: Path, count: int) -> list[Kept]:
 
 def _convert(config: Config, output_dir: Path) -> None:
     # Everything is read and checked before anything is written, so that a bad drafter leaves no half of a pair.
-    paths = {"verifier": inputs.verifier_path(config), "drafter": inputs.drafter_path(config)}
-    models = {role: read_model(path, role == "verifier") for role, path in paths.items() if path and path != "copy"}
-    if len(models) == 2 and (mismatch := vocabulary_mismatch(*models.values())):
-        raise SpecDecError(f"The drafter has another vocabulary than the verifier: {mismatch}. Give a matching pair.")
+    paths = {"verifier": inputs.verifier_path(config), "drafter": split_drafter(inputs.drafter_path(config))[0]}
+    models = {role: read_model(path, role == "verifier") for role, path in paths.items() if path}
+    if "drafter" in models:
+        check_pair(models["verifier"], models["drafter"], str(paths["drafter"]))
     for role in models:
         _check_replaceable(output_dir / role)
     for role, (checkpoint, own) in models.items():
-        tokenizer = own or models["verifier"][1]
+        tokenizer = own or models["verifier"].tokenizer
         files, provenance = tokenizer.files if tokenizer else [], {"exported_from": paths[role]}
         write_folder(output_dir / role, checkpoint.network, checkpoint.generation, files, provenance)
         print(output_dir / role)

@@ -12,11 +12,12 @@ from specdec.console import progress
 from specdec.data.lines import arriving_lines, one_line, open_binary, read_lines
 from specdec.data.prepared import chunks
 from specdec.data.resumable import ResumableOutput
-from specdec.decoder import Decoder, split_drafter
+from specdec.decoder import Decoder
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.evaluation.trace import print_trace
-from specdec.models.loading import model_files
+from specdec.models.locating import model_files
+from specdec.pairing import split_drafter
 from specdec.storage.cache import digest
 from specdec.storage.files import ensure_writable
 from specdec.tasks import inputs
@@ -53,13 +54,13 @@ def run(config: Config) -> None:
 
 def _job(config: Config, file: Path) -> dict[str, object]:
     """Everything that the output depends on."""
-    model, copies = split_drafter(inputs.drafter_path(config))
+    model, copies = split_drafter(inputs.drafter(config))
     verifier, drafter = (name and digest(model_files(name)) for name in (inputs.verifier_path(config), model))
     relaxed = (config.decoding["beta"] or 1) > 1 or config.decoding["do_sample"]
     ignored = ("batch_size",) if relaxed else ("batch_size", "block_size")
     job = {f"decoding.{name}": value for name, value in config.decoding.items() if name not in ignored}
     job |= {"input": digest(file), "verifier.path": verifier, "precision": config.precision}
-    return job | {"drafter": [drafter, copies, config.drafter_precision] if relaxed else None}
+    return job | {"drafter": [drafter, copies, config.drafter.function, config.drafter_precision] if relaxed else None}
 
 
 class _Lines:

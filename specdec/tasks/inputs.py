@@ -3,11 +3,15 @@
 import logging
 from pathlib import Path
 
+from hydra.utils import instantiate
+
 from specdec.config import Config
-from specdec.decoder import Decoder, load, split_drafter
+from specdec.decoder import Decoder, load
 from specdec.errors import SpecDecError
+from specdec.installation import PROGRAM
 from specdec.models.devices import find_device
 from specdec.models.tuning import choose_kernels, choose_precision
+from specdec.pairing import DrafterName, split_drafter
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +27,16 @@ def drafter_path(config: Config) -> str | None:
     return None if not path or path.lower() == "none" else _trained(path, "drafter")
 
 
+def drafter(config: Config) -> DrafterName:
+    """`drafter.function` takes the place of `drafter.path`, which an experiment may have set."""
+    if not config.drafter.function:
+        return drafter_path(config)
+    function = instantiate(config.drafter.function, _convert_="all")
+    if not callable(function):
+        raise SpecDecError("drafter.function makes nothing that can be called. Give a `_target_`, as in the manual.")
+    return function
+
+
 def drafter_precision(config: Config) -> str:
     """What `drafter_precision` means on this device."""
     device = find_device(config.device)
@@ -34,21 +48,20 @@ def _trained(path: str, role: str) -> str:
     match model.parts:
         case ("outputs", experiment, "model") if not model.exists():
             raise SpecDecError(
-                f"There is no {role} in {path}. Train it with `python run.py experiment={experiment}`, "
-                f"or set {role}.path."
+                f"There is no {role} in {path}. Train it with `{PROGRAM} experiment={experiment}`, or set {role}.path."
             )
     return path
 
 
 def load_decoder(config: Config, with_drafter: bool = True) -> Decoder:
-    verifier, drafter = verifier_path(config), drafter_path(config) if with_drafter else None
+    verifier, guesser = verifier_path(config), drafter(config) if with_drafter else None
     decoder = load(
-        verifier, drafter, device=config.device, precision=config.precision, drafter_precision=config.drafter_precision
+        verifier, guesser, device=config.device, precision=config.precision, drafter_precision=config.drafter_precision
     )
     log.info(
         "Loaded %s%s on %s, with %s kernels",
         verifier,
-        f" and the drafter {drafter}" if drafter else "",
+        f" and the drafter {config.drafter.function.get('_target_', guesser)}" if guesser else "",
         decoder.engine.verifier.device,
         decoder.kernels,
     )

@@ -6,7 +6,7 @@ from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
-from specdec.models.loading import locate
+from specdec.models.locating import locate
 from specdec.pretrained import read_model
 from specdec.tasks import corpora, inputs
 
@@ -26,7 +26,7 @@ def vocabulary(config: Config) -> Tokenizer:
     if not model:
         return _subwords(data) if data.dictionary else joint_vocabulary(corpora.split(data, "train"), data.vocab_size)
     path = locate(model)
-    tokenizer = read_model(path)[1] if path.is_file() else read_tokenizer(path)  # a folder's weights stay unread
+    tokenizer = read_model(path).tokenizer if path.is_file() else read_tokenizer(path)  # a folder's weights stay unread
     if tokenizer is None:
         raise SpecDecError(f"{model} has no tokenizer, and task={config.task} needs one. Put its files there.")
     if not data.dictionary:

@@ -12,6 +12,7 @@ from specdec.config import Config
 from specdec.config.data import DataConfig
 from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError
+from specdec.installation import PROGRAM
 from specdec.storage.cache import cached
 
 log = logging.getLogger(__name__)
@@ -41,7 +42,7 @@ def _model(path: str | None) -> str | None:
             folder = Path("outputs", "smoke", experiment, "model")
             if not folder.exists():
                 raise SpecDecError(
-                    f"There is no model in {folder}. Train it with `python run.py experiment={experiment} debug=smoke`."
+                    f"There is no model in {folder}. Train it with `{PROGRAM} experiment={experiment} debug=smoke`."
                 )
             return str(folder)
     if path and re.fullmatch(r"[\w-]+/[\w.-]+", path) and not Path(path).parent.exists():

@@ -3,14 +3,16 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from lightning.pytorch.loggers import Logger
 
-from specdec.config import Config, flatten
+from specdec.cluster.launch import launch
+from specdec.cluster.ranks import Ranks
+from specdec.config import Config
 from specdec.data.datamodule import Example, ParallelText
 from specdec.data.prepared import cut
 from specdec.data.tokenizers import Tokenizer
@@ -19,20 +21,19 @@ from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, build
 from specdec.models.folder import read_folder, write_folder
-from specdec.models.loading import model_files
+from specdec.models.locating import model_files
 from specdec.models.spec_drafter import SpecDrafter
-from specdec.models.transformer import Transformer
-from specdec.pretrained import read_model
-from specdec.ranks import Ranks, launch
+from specdec.pretrained import read_verifier
 from specdec.storage.cache import cache_root, digest
 from specdec.tasks import corpora, inputs
 from specdec.tasks.distill import distilled_pairs, output_settings
 from specdec.tasks.prepare import training_pairs, vocabulary
 from specdec.tracking import log_model
-from specdec.training.drafter import DrafterModule, Masking
+from specdec.training.drafter import DrafterModule
 from specdec.training.fitting import check_schedule, fit, make_trainer
 from specdec.training.inheritance import inherit
-from specdec.training.module import Optimisation, Seq2SeqModule, Validation
+from specdec.training.module import Seq2SeqModule, Validation
+from specdec.training.optimisation import accumulation
 from specdec.training.resuming import BEST_FOLDER, CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
 from specdec.training.selection import KeepBest, ranked
 from specdec.training.verifier import VerifierModule
@@ -55,14 +56,12 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float] |
     check_schedule(config.trainer, config.checkpoint_every)
     if _is_drafter(config) or config.verifier.path:
         inputs.verifier_path(config)
-    if min(config.validation.keep_best, config.validation.samples) < 0:
-        raise SpecDecError("validation.keep_best and validation.samples must be at least 0.")
     return launch(config, _train, make_logger=make_logger)
 
 
 def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Logger] | None = None) -> dict[str, float] | None:
     config = _with_accumulation(config, ranks)
-    output_dir = Path(config.output_dir).expanduser()
+    output_dir = config.output_path
     ranks.require_shared(output_dir, "output_dir")
     ranks.require_shared(cache_root(), "SPECDEC_CACHE")
     valid = ranks.first_then_all(lambda: list(corpora.split(config.data, "valid").pairs()))
@@ -123,19 +122,16 @@ def _distils(config: Config) -> bool:
 
 def _with_accumulation(config: Config, ranks: Ranks) -> Config:
     """`config` with the batches that these ranks need for `optimisation.tokens_per_update`."""
-    optimisation, accumulated = (
-        Optimisation(**asdict(config.optimisation)),
-        config.trainer.get("accumulate_grad_batches"),
-    )
+    per_update, accumulated = config.optimisation.tokens_per_update, config.trainer.get("accumulate_grad_batches")
     tokens = config.data.batch_tokens
     if tokens < 1:
         raise SpecDecError(f"data.batch_tokens must be at least 1, not {tokens}.")
-    if optimisation.tokens_per_update is not None:
+    if per_update is not None:
         if accumulated is not None:
             raise SpecDecError(
                 "trainer.accumulate_grad_batches follows from optimisation.tokens_per_update. Set one of them to null."
             )
-        accumulated, tokens = optimisation.batches(tokens, ranks.size)
+        accumulated, tokens = accumulation(per_update, tokens, ranks.size)
         if ranks.first:
             log.info("An update is %d × %d × %s (ranks × batches × tokens)", ranks.size, accumulated, f"{tokens:,}")
     trainer = config.trainer | {"accumulate_grad_batches": accumulated or 1}
@@ -146,7 +142,7 @@ def _recipe(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> dict[str, Any
     """All that a resumed run must have in common with its start."""
     shaping = _SHAPING + _SHAPING_DRAFTER * _is_drafter(config) + _SHAPING_TARGETS * _distils(config)
     shaping += _SHAPING_SELECTION if config.validation.keep_best else ("validation.keep_best",)
-    recipe = {key: value for key, value in flatten(asdict(config)).items() if key.startswith(shaping)}
+    recipe = config.under(shaping)
     recipe["batches an update (trainer.devices × accumulation)"] = (
         ranks.size * config.trainer["accumulate_grad_batches"]
     )
@@ -163,9 +159,11 @@ def _recipe(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> dict[str, Any
 
 
 def _module(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Seq2SeqModule:
-    given = read_model(config.verifier.path)[0] if config.verifier.path else None
-    if given and not isinstance(given.network, Transformer):
-        raise SpecDecError(f"{config.verifier.path} is a Spec-Drafter. Set verifier.path to its verifier.")
+    verifier, given = None, None
+    if config.verifier.path:
+        verifier, (given, _) = read_verifier(config.verifier.path)
+    if verifier and verifier.architecture.prompted:
+        raise SpecDecError(f"{config.verifier.path} has no encoder, which task=train needs. Use experiment=adapt.")
     if given and given.generation.language_field:
         raise SpecDecError(
             f"{config.verifier.path} starts its output with a language code, which training does not supply. "
@@ -182,18 +180,16 @@ def _module(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Seq2SeqModule
     generation = given.generation if given else GenerationConfig(start=eos, eos=[eos])
     generation = replace(generation, defaults=generation.defaults | output_settings(config))
 
-    optimisation, options = Optimisation(**asdict(config.optimisation)), config.validation
+    optimisation, options = config.optimisation, config.validation
     settings = {"block_size": network.architecture.block_size or 0, "batch_size": options.batch_size}
     settings["num_beams"] = 1 if _is_drafter(config) else options.num_beams
     Settings.resolve(settings, generation.defaults)
     validation = Validation(tokenizer, ranks, settings, options.samples)
     if not isinstance(network, SpecDrafter):
         return VerifierModule(network, optimisation, validation, generation, config.evaluation.metric)
-    assert given and isinstance(given.network, Transformer)
-    inherit(network, given.network, config.drafter.inherit)
-    return DrafterModule(
-        network, optimisation, validation, Masking(**asdict(config.masking)), given.network, generation
-    )
+    assert verifier is not None
+    inherit(network, verifier, config.drafter.inherit)
+    return DrafterModule(network, optimisation, validation, config.masking, verifier, generation)
 
 
 def _network(config: Config, tokenizer: Tokenizer, given: Checkpoint | None) -> Network:

@@ -5,12 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from specdec.cluster.launch import launch
+from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.bench import BASELINES, Figures
 from specdec.evaluation.plots import Panel, Point, save_plot
 from specdec.evaluation.report import COLUMNS, figures_table, footnotes
-from specdec.ranks import Ranks, launch
 from specdec.storage.records import write_record
 from specdec.tasks import benches
 
@@ -25,7 +26,7 @@ def run(config: Config) -> dict[str, float] | None:
 
 
 def _tune(config: Config, ranks: Ranks) -> dict[str, float] | None:
-    options, folder = config.tuning, benches.output_dir(config)
+    options, folder = config.tuning, config.output_path
     if options.baseline not in BASELINES:
         raise unknown("baseline", options.baseline, BASELINES)
     if not 0 <= options.budget < math.inf:

@@ -3,38 +3,25 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import torch
-from lightning import LightningDataModule, LightningModule
+from lightning import LightningDataModule
 from torch import Tensor
 from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
 
+from specdec.config.adapt import AdaptConfig
 from specdec.console import progress
 from specdec.data.states import StateBatch, StateStore
-from specdec.errors import SpecDecError
 from specdec.models.state_drafter import BlockwiseHeads, StateReader, StateStepper
 from specdec.models.transformer import Transformer
 from specdec.training.muon import MuonAdamW
+from specdec.training.optimisation import Clipping
 
 _COVERAGE = 0.997
 _LONGEST_SHORTLIST = 8192
 _WARM_UP, _COOL_DOWN = 0.01, 0.8  # shares of the run, at its start and its end
-
-
-@dataclass(frozen=True)
-class Objective:
-    regression: float
-    temperature: float
-    own_states: float
-
-    def __post_init__(self) -> None:
-        if self.regression < 0 or self.temperature <= 0 or not 0 <= self.own_states <= 1:
-            raise SpecDecError(
-                "adapt needs a regression of 0 or more, a temperature above 0, and own_states in [0, 1]."
-            )
 
 
 def choose_shortlist(counts: Tensor, size: int | None) -> Tensor:
@@ -63,7 +50,7 @@ class StoredStates(LightningDataModule):
         yield from self.store.batches(self.batch_tokens, self.seed, self.trainer.global_step)
 
 
-class AdaptModule(LightningModule):
+class AdaptModule(Clipping):
     """The learning rate follows the share of `seconds`, or of the trainer's steps, that has been used up."""
 
     embedding: Tensor
@@ -72,13 +59,13 @@ class AdaptModule(LightningModule):
         self,
         network: StateStepper | BlockwiseHeads,
         verifier: Transformer,
-        objective: Objective,
+        options: AdaptConfig,
         learning_rate: float,
         weight_decay: float,
         seconds: float,
     ) -> None:
         super().__init__()
-        self.network, self.objective = network.train(), objective
+        self.network, self.options = network.train(), options
         self.learning_rate, self.weight_decay, self.seconds = learning_rate, weight_decay, seconds
         self.register_buffer("embedding", verifier.embedding.detach(), persistent=False)
         self.spent, self.tokens = 0.0, 0  # over all runs so far
@@ -90,16 +77,17 @@ class AdaptModule(LightningModule):
         return max(self.spent / self.seconds, self.global_step / self.trainer.max_steps)
 
     def training_step(self, batch: StateBatch) -> Tensor:
-        network, objective = self.network, self.objective
+        network, options = self.network, self.options
+        torch.manual_seed(batch["seed"])
         states = network.standard(batch["states"])
         if isinstance(network, StateStepper):
             guesses, truth = self._next_states(network, batch, states)
         else:
             guesses, truth = self._later_states(network, batch, states)
         with torch.no_grad():
-            wanted = (network.logits(truth) / objective.temperature).softmax(-1)
+            wanted = (network.logits(truth) / options.temperature).softmax(-1)
         loss = cross_entropy(network.logits(guesses), wanted, reduction="sum")
-        loss = loss + objective.regression * smooth_l1_loss(guesses.float(), truth, reduction="sum") / truth.shape[1]
+        loss = loss + options.regression * smooth_l1_loss(guesses.float(), truth, reduction="sum") / truth.shape[1]
         loss = loss / max(len(truth), 1)
         self.tokens += len(truth)
         self.log("train/loss", loss.detach(), prog_bar=True)
@@ -108,12 +96,12 @@ class AdaptModule(LightningModule):
     def _next_states(self, network: StateStepper, batch: StateBatch, states: Tensor) -> tuple[Tensor, Tensor]:
         memory = network.remember(batch["encoded"], batch["source_lengths"]) if network.shape.cross else None
         embedded, known = embedding(batch["tokens"][:, :-1], self.embedding), states
-        if self.objective.own_states and self.progress > 0.5:
+        if self.options.own_states and self.progress > 0.5:
             # Past a block's first token the drafter reads its own guesses, so in the end it trains on some too.
             with torch.no_grad():
                 guessed = network(_one_later(states), embedded, memory).float()
             torch.clear_autocast_cache()  # weights cast without gradients must not be used again with them
-            known = torch.where(torch.rand_like(states[..., :1]) < self.objective.own_states, guessed, states)
+            known = torch.where(torch.rand_like(states[..., :1]) < self.options.own_states, guessed, states)
         real = _real(batch)
         return network(_one_later(known), embedded, memory)[real], states[real]
 
@@ -152,12 +140,6 @@ class AdaptModule(LightningModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.spent, self.tokens = checkpoint["spent"], checkpoint["tokens"]
-
-    def configure_gradient_clipping(
-        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
-    ) -> None:
-        if gradient_clip_val:
-            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}

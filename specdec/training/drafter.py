@@ -1,32 +1,18 @@
 """Training the Spec-Drafter, validated by the tokens a round that it really gets."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
+from specdec.config.training import MaskingConfig, OptimisationConfig
 from specdec.data.batching import Batch
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
-from specdec.errors import SpecDecError
-from specdec.evaluation.rounds import acceptance_by_position
+from specdec.evaluation.rounds import acceptance_by_position, tokens_per_round
 from specdec.models.checkpoint import GenerationConfig
 from specdec.models.spec_drafter import SpecDrafter
 from specdec.models.transformer import Transformer
 from specdec.training.glancing import Blocks, draw_prefix_lengths, glance, mask_blocks
-from specdec.training.module import Decoded, Optimisation, Seq2SeqModule, Validation
-
-
-@dataclass(frozen=True)
-class Masking:
-    prefixes: int  # drawn from each sentence
-    glance_start: float  # the share of wrong predictions that is revealed, at the first step and the last
-    glance_end: float
-    decay: float  # each position of a block weighs this much of the one before
-
-    def __post_init__(self) -> None:
-        if self.prefixes < 1 or self.decay <= 0 or not (0 <= self.glance_start < 1 and 0 <= self.glance_end < 1):
-            raise SpecDecError("masking needs prefixes of 1 or more, a decay above 0, and glancing ratios in [0, 1).")
+from specdec.training.module import Decoded, Seq2SeqModule, Validation
 
 
 class DrafterModule(Seq2SeqModule):
@@ -36,9 +22,9 @@ class DrafterModule(Seq2SeqModule):
     def __init__(
         self,
         network: SpecDrafter,
-        optimisation: Optimisation,
+        optimisation: OptimisationConfig,
         validation: Validation,
-        masking: Masking,
+        masking: MaskingConfig,
         verifier: Transformer,
         generation: GenerationConfig,
     ) -> None:
@@ -85,7 +71,7 @@ class DrafterModule(Seq2SeqModule):
     def scores(self, decoded: list[Decoded]) -> dict[str, float]:
         """Tokens a round, and for each position of the block the share of tokens drafted there that were kept."""
         rows = [one.row for one in decoded]
-        scores = {"tokens_per_round": sum(len(row.tokens) for row in rows) / sum(row.rounds for row in rows)}
+        scores = {"tokens_per_round": tokens_per_round(rows)}
         for position, counts in enumerate(acceptance_by_position(rows), 1):
             scores[f"acceptance_{position}"] = counts["kept"] / counts["drafted"]
         return scores

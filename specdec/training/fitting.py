@@ -14,10 +14,10 @@ from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.loggers import Logger
 
+from specdec.cluster.ranks import Ranks
 from specdec.console import progress
 from specdec.errors import SpecDecError
 from specdec.models.devices import fast_bfloat16
-from specdec.ranks import Ranks
 from specdec.training.resuming import SafeCheckpointIO, SaveLast
 
 log = logging.getLogger(__name__)

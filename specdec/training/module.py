@@ -1,4 +1,4 @@
-"""What the verifier's and the drafter's LightningModules share: the optimiser, and a true per-token loss."""
+"""What the verifier's and the drafter's LightningModules share: a true per-token loss, and validation."""
 
 import time
 from dataclasses import dataclass
@@ -6,66 +6,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from lightning import LightningModule
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from specdec.cluster.ranks import Ranks
+from specdec.config.training import OptimisationConfig
 from specdec.data.batching import Batch
 from specdec.data.datamodule import Example
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.engine import Engine
 from specdec.decoding.row import Row
-from specdec.errors import SpecDecError, unknown
+from specdec.errors import SpecDecError
 from specdec.models.checkpoint import Network
-from specdec.ranks import Ranks
 from specdec.storage.records import write_record
 from specdec.tracking import log_table
-from specdec.training.muon import MuonAdamW
+from specdec.training.optimisation import Clipping, learning_rate, make_optimiser
 
-OPTIMISERS = ("adamw", "muon")
-SCHEDULES = ("inverse_sqrt", "linear")
-_INITIAL_RATE = 1e-7
-_SAMPLES_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Optimisation:
-    optimiser: str
-    learning_rate: float
-    warmup_steps: int
-    schedule: str  # after the warm-up; "linear" reaches zero at the last step
-    betas: list[float]
-    epsilon: float
-    weight_decay: float
-    label_smoothing: float
-    tokens_per_update: int | None = None
-
-    def __post_init__(self) -> None:
-        if self.optimiser not in OPTIMISERS:
-            raise unknown("optimiser", self.optimiser, OPTIMISERS)
-        if self.schedule not in SCHEDULES:
-            raise unknown("schedule", self.schedule, SCHEDULES)
-        if len(self.betas) != 2 or not all(0 <= beta < 1 for beta in self.betas):
-            raise SpecDecError("optimisation.betas must be two numbers in [0, 1), as in [0.9,0.98].")
-        if self.learning_rate <= 0 or self.warmup_steps < 0 or not 0 <= self.label_smoothing < 1:
-            raise SpecDecError(
-                "optimisation needs a learning_rate above 0, warmup_steps of 0 or more, and label_smoothing in [0, 1)."
-            )
-        if self.tokens_per_update is not None and self.tokens_per_update < 1:
-            raise SpecDecError(f"optimisation.tokens_per_update must be at least 1, not {self.tokens_per_update}.")
-
-    def batches(self, most_tokens: int, ranks: int) -> tuple[int, int]:
-        """How many batches each rank accumulates to make up `tokens_per_update`, and the tokens of each."""
-        assert self.tokens_per_update is not None
-        accumulated = -(-self.tokens_per_update // (most_tokens * ranks))
-        return accumulated, max(1, self.tokens_per_update // (accumulated * ranks))
-
-    def rate(self, step: int, last_step: int) -> float:
-        if step < self.warmup_steps:
-            return _INITIAL_RATE + (self.learning_rate - _INITIAL_RATE) * step / self.warmup_steps
-        if self.schedule == "inverse_sqrt":
-            return self.learning_rate * (max(self.warmup_steps, 1) / max(step, 1)) ** 0.5
-        return self.learning_rate * max(last_step - step, 0) / max(last_step - self.warmup_steps, 1)
+FORMAT_VERSION = 1  # of samples.json
 
 
 @dataclass(frozen=True)
@@ -84,7 +41,7 @@ class Decoded(NamedTuple):
     row: Row
 
 
-class Seq2SeqModule(LightningModule):
+class Seq2SeqModule(Clipping):
     """Subclasses say what a batch's summed loss is, what decodes the validation examples, and how that scores.
 
     Batches, ranks and accumulation steps differ in their number of tokens, so a mean of means would weigh tokens
@@ -93,7 +50,7 @@ class Seq2SeqModule(LightningModule):
 
     criterion: str  # the validation score by which checkpoints are ranked; higher is better
 
-    def __init__(self, network: Network, optimisation: Optimisation, validation: Validation) -> None:
+    def __init__(self, network: Network, optimisation: OptimisationConfig, validation: Validation) -> None:
         super().__init__()
         self.network, self.optimisation, self.validation = network.train(), optimisation, validation
         self.latest_scores: dict[str, float] = {}
@@ -171,7 +128,7 @@ class Seq2SeqModule(LightningModule):
         rows = [[decode(example.source), output, example.reference] for example, output, _ in samples]
         log_table(self.logger, "valid/samples", columns, rows, step=self.global_step)
         table = {"updates": self.global_step, "samples": [dict(zip(columns, row, strict=True)) for row in rows]}
-        write_record(Path(self.trainer.default_root_dir) / "samples.json", table, _SAMPLES_VERSION)
+        write_record(Path(self.trainer.default_root_dir) / "samples.json", table, FORMAT_VERSION)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint["scores"] = self.latest_scores
@@ -179,30 +136,11 @@ class Seq2SeqModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.latest_scores = checkpoint.get("scores", {})
 
-    def configure_gradient_clipping(
-        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
-    ) -> None:
-        # Under mixed precision Lightning refuses to clip for a fused optimiser, even with no scaler in play.
-        if gradient_clip_val:
-            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
-
     def configure_optimizers(self) -> Any:
         settings, last_step = self.optimisation, self.trainer.max_steps
-        options: dict[str, Any] = {
-            "lr": settings.learning_rate,
-            "betas": tuple(settings.betas),
-            "eps": settings.epsilon,
-            "weight_decay": settings.weight_decay,
-            "fused": self.trainer.precision != "16-mixed",  # there it would leave the gradients scaled
-        }
-        if settings.optimiser == "muon":
-            layers = (module for module in self.modules() if isinstance(module, torch.nn.Linear))
-            matrices: list[Tensor] = [layer.weight for layer in layers if layer is not self.network.output]
-            others: list[Tensor] = [weight for weight in self.parameters() if weight not in set(matrices)]
-            optimizer: torch.optim.Optimizer = MuonAdamW(matrices, others, **options)
-        else:
-            optimizer = torch.optim.AdamW(self.parameters(), **options)
+        # Under 16-mixed a fused optimiser would leave the gradients scaled.
+        optimiser = make_optimiser(self.network, settings, fused=self.trainer.precision != "16-mixed")
         schedule = torch.optim.lr_scheduler.LambdaLR(
-            optimizer, lambda step: settings.rate(step, last_step) / settings.learning_rate
+            optimiser, lambda step: learning_rate(settings, step, last_step) / settings.learning_rate
         )
-        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+        return {"optimizer": optimiser, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}

@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
+from specdec.config.training import OptimisationConfig
 from specdec.data.batching import Batch
 from specdec.decoding.engine import Engine
 from specdec.errors import unknown
 from specdec.evaluation.scores import METRICS
 from specdec.models.checkpoint import GenerationConfig
 from specdec.models.transformer import Transformer
-from specdec.training.module import Decoded, Optimisation, Seq2SeqModule, Validation
+from specdec.training.module import Decoded, Seq2SeqModule, Validation
 
 _CRITERIA = {"bleu": "bleu", "rouge": "rouge2"}
 
@@ -20,7 +21,7 @@ class VerifierModule(Seq2SeqModule):
     def __init__(
         self,
         network: Transformer,
-        optimisation: Optimisation,
+        optimisation: OptimisationConfig,
         validation: Validation,
         generation: GenerationConfig,
         metric: str,

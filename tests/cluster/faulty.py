@@ -5,10 +5,11 @@ import os
 import signal
 
 from specdec.cli import main
+from specdec.storage import files
 from specdec.training.module import Seq2SeqModule
 
 FAULT = os.environ["FAULT"]
-_step, _fsync, _checkpoints = Seq2SeqModule.training_step, os.fsync, itertools.count(1)
+_step, _sync, _checkpoints = Seq2SeqModule.training_step, files._sync, itertools.count(1)
 
 
 def training_step(module, batch):
@@ -17,14 +18,14 @@ def training_step(module, batch):
     return _step(module, batch)
 
 
-def fsync(file):
-    if FAULT == "kill-while-saving" and next(_checkpoints) == 2:
-        os.ftruncate(file, os.fstat(file).st_size // 2)
+def sync(file):
+    if FAULT == "kill-while-saving" and "last.ckpt" in file.name and next(_checkpoints) == 2:
+        os.truncate(file, file.stat().st_size // 2)
         signal.raise_signal(signal.SIGKILL)
-    _fsync(file)
+    _sync(file)
 
 
-Seq2SeqModule.training_step, os.fsync = training_step, fsync
+Seq2SeqModule.training_step, files._sync = training_step, sync
 
 if __name__ == "__main__":
     main()

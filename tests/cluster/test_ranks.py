@@ -4,10 +4,11 @@ import time
 
 import pytest
 
-from specdec import ranks as module
+from specdec.cluster import launch as module
+from specdec.cluster.launch import launch
+from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError
-from specdec.ranks import Ranks, launch
 from tests.runs import LOOPBACK, ended, started
 
 

@@ -1,41 +1,23 @@
 """Cut-off and garbled files end in a SpecDecError or a right result, and never in another exception."""
 
 import gzip
-import os
-import random
 from contextlib import suppress
 
 import pytest
 
 from specdec.errors import SpecDecError
+from tests.damage import cut_off, damaged, garbled
 from tests.data import writers
 from tests.data.writers import FORMATS, PAIRS, files_in, read
-
-TRIALS = int(os.environ.get("SPECDEC_TRIALS", "60"))
 
 
 def outcomes(folder, damage):
     """What is read, where anything is, each time that one of the files in `folder` is damaged."""
-    generator, files = random.Random(0), files_in(folder)
-    for _ in range(TRIALS):
-        file = generator.choice(files)
-        whole = file.read_bytes()
-        file.write_bytes(damage(whole, generator))
+    for _ in damaged(files_in(folder), damage):
         try:
             yield read(folder / "set")
         except SpecDecError as error:
             assert str(folder) in str(error)
-        file.write_bytes(whole)
-
-
-def cut_off(content, generator):
-    return content[: generator.randrange(1, len(content))]
-
-
-def garbled(content, generator):
-    at = generator.randrange(len(content))
-    noise = generator.choice([generator.randbytes(1), generator.randbytes(4), *(bytes([byte]) for byte in b'"<&\n\t,')])
-    return content[:at] + noise + content[at + generator.choice([0, len(noise)]) :]
 
 
 @pytest.mark.parametrize("write", [writers.tmx, writers.wmt_xml, writers.sgml, writers.parquet, writers.binarised])

@@ -1,10 +1,15 @@
+import itertools
+
 import pytest
+import torch
 
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.drafters.function import FunctionDrafter
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.row import Row, States
 from specdec.decoding.settings import Settings
+from specdec.errors import SpecDecError
 from tests import tiny
 from tests.tiny import MASK
 
@@ -58,3 +63,44 @@ def test_copying_takes_the_round_from_a_model_only_on_a_long_match(output, copie
     row = Row(list(range(5, 20)), 50, tokens=output)
     [block] = begin(CombinedDrafter(tiny.Scripted(lambda _: [33] * 9)), row).draft([row], [4]).blocks
     assert block == ([10, 11, 12, 13] if copies else [33] * 4)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_row_may_copy_while_the_models_sampled_block_ends_early(on_device):
+    verifier, ending = tiny.network(), tiny.network(5, output_bias=True)
+    ending.output.bias.data[tiny.EOS] = 100
+    engine = tiny.engine(verifier, CombinedDrafter(drafter_for(ending)))
+    engine.on_device = on_device
+    settings = engine.settings({"do_sample": True, "seed": 0, "block_size": 8})
+    copying, other = rows = engine.rows([[*range(5, 18), tiny.EOS], [20, tiny.EOS]], settings)
+    copying.tokens = list(range(5, 15))
+    with torch.inference_mode():
+        draft = engine.drafter.begin(engine._job(rows, settings)).draft([copying, other], [8, 8])
+    assert draft.blocks == [[15, 16, 17, tiny.EOS], [tiny.EOS]]
+    assert draft.distributions.shape[1] == 4
+    assert draft.distributions[0].argmax(-1).tolist() == draft.blocks[0]
+
+
+def test_a_function_drafts_and_cannot_change_the_output():
+    sources, settings = tiny.sources(5), {"max_new_tokens": 12}
+    expected = tiny.tokens(tiny.engine(), sources, **settings)
+    known = dict(zip(map(tuple, sources), expected, strict=True))
+
+    def knowing(source, output, size):
+        guess = [*known[tuple(source)][len(output) :], 5, 5]  # too long, and on past EOS
+        source.clear()
+        output.clear()
+        return guess
+
+    for guess in (knowing, lambda *_: [], lambda *_: itertools.repeat(7), lambda *_: torch.tensor([tiny.EOS, 4])):
+        for block_size in (3, "auto"):
+            engine = tiny.engine(drafter=FunctionDrafter(guess))
+            assert tiny.tokens(engine, sources, block_size=block_size, **settings) == expected
+    rows = tiny.decode(tiny.engine(drafter=FunctionDrafter(knowing)), sources, block_size=3, **settings)
+    assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
+
+
+@pytest.mark.parametrize("guessed", [None, "text", [1.0], [-1], [tiny.VOCAB], [[1]], torch.tensor([1.5])])
+def test_a_function_that_returns_no_token_ids_is_told_so(guessed):
+    with pytest.raises(SpecDecError, match="list of token ids, from 0 to 36"):
+        tiny.decode(tiny.engine(drafter=FunctionDrafter(lambda *_: guessed)), tiny.sources(1), block_size=2)

@@ -17,7 +17,7 @@ from omegaconf import OmegaConf
 import specdec
 from specdec import SpecDecError
 from specdec.models.folder import write_folder
-from specdec.models.loading import model_files
+from specdec.models.locating import model_files
 from specdec.pretrained import read_model
 from tests import tiny
 

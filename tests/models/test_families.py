@@ -9,7 +9,7 @@ import transformers
 import specdec
 from specdec import SpecDecError
 from specdec.models.huggingface import write_huggingface
-from specdec.models.loading import read_checkpoint
+from specdec.pretrained import read_model
 from tests import tiny
 from tests.models import relatives
 
@@ -134,7 +134,7 @@ def test_other_weight_layouts_load(tmp_path, layout):
 @torch.no_grad()
 def test_a_fine_tuned_model_opens_in_transformers(tmp_path, family):
     saved(tmp_path / "base", family, max_length=9)
-    network = tiny.scramble(read_checkpoint(tmp_path / "base").network, seed=1)
+    network = tiny.scramble(read_model(tmp_path / "base").checkpoint.network, seed=1)
     write_huggingface(tmp_path / "tuned", network, tmp_path / "base", [])
     model, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "tuned", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"] and model.generation_config.max_length == 9

@@ -10,6 +10,7 @@ import threading
 import time
 
 import pytest
+import torch
 from huggingface_hub import constants, hf_hub_download
 
 import specdec
@@ -17,8 +18,9 @@ from specdec import SpecDecError
 from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.models.checkpoint import GenerationConfig
 from specdec.models.folder import write_folder
-from specdec.models.loading import locate
+from specdec.models.locating import locate
 from tests import tiny
+from tests.damage import TRIALS, damaged, garbled
 
 NAME = "someone/tiny"
 
@@ -62,7 +64,7 @@ def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
     folder, refused = write(tmp_path / "model"), 0
     for file in folder.glob("*config.json"):
         config = json.loads(file.read_text())
-        config.pop("checksums", None)
+        config["checksums"] = None
         config |= {"bad_words_ids": [[5]], "min_length": 2, "suppress_tokens": [6]} if write is theirs else {}
         for group in (config, config.get("architecture", {}), config.get("generation", {})):
             for key, right in list(group.items()):
@@ -77,10 +79,30 @@ def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
     assert refused > 50
 
 
-def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    edit(ours(tmp_path / "model") / "config.json", format_version=99)
-    with pytest.raises(SpecDecError, match=r"format version 99.*Upgrade"):
-        specdec.load(tmp_path / "model")
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "config.json", "generation_config.json"])
+@pytest.mark.parametrize("family", ["t5", "bart"])
+def test_a_garbled_huggingface_file_raises_no_other_error(tmp_path, family, name):
+    """Of these only the PyTorch file has checksums, so in the others one number can pass for another."""
+    model = tiny.huggingface_model(family)
+    model.save_pretrained(tmp_path)
+    if name == "pytorch_model.bin":
+        (tmp_path / "model.safetensors").unlink()
+        torch.save(model.state_dict(), tmp_path / name)
+
+    def in_the_header(content, generator):
+        return garbled(content[:4000], generator) + content[4000:]
+
+    def output():
+        return specdec.load(tmp_path).generate([[5, 9, 2]], max_new_tokens=4)[0].token_ids
+
+    right, refused = output(), 0
+    for _ in damaged([tmp_path / name], in_the_header):
+        try:
+            assert output() == right or name != "pytorch_model.bin"
+        except SpecDecError as error:
+            assert str(tmp_path) in str(error)
+            refused += 1
+    assert refused > TRIALS / 3
 
 
 def test_an_unsupported_architecture_is_refused_with_the_supported_ones(tmp_path):

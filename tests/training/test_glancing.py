@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdec.training.drafter import DrafterModule, Masking
+from specdec.config.training import MaskingConfig, OptimisationConfig
+from specdec.training.drafter import DrafterModule
 from specdec.training.glancing import draw_prefix_lengths, glance, mask_blocks
-from specdec.training.module import Optimisation
 from tests import tiny
 from tests.tiny import MASK
 
@@ -26,8 +26,8 @@ def batch():
 
 def drafter(ratio, step=0, end=None, **options):
     verifier = tiny.engine()
-    optimisation = Optimisation("adamw", 1e-3, 0, "linear", [0.9, 0.98], 1e-8, 0.0, 0.1)
-    masking = Masking(2, ratio, ratio if end is None else end, 1.0)
+    optimisation = OptimisationConfig("adamw", 1e-3, 0, "linear", [0.9, 0.98], 1e-8, 0.0, 0.1)
+    masking = MaskingConfig(2, ratio, ratio if end is None else end, 1.0)
     network = tiny.network(block_size=BLOCK, **options)
     module = DrafterModule(network, optimisation, None, masking, verifier.verifier, verifier.generation)
     module.trainer = SimpleNamespace(global_step=step, max_steps=10)

@@ -13,7 +13,8 @@ from torch.nn.functional import cross_entropy
 import specdec
 from specdec.data.toy import toy_root
 from specdec.training.drafter import DrafterModule
-from specdec.training.module import Optimisation, Seq2SeqModule
+from specdec.training.module import Seq2SeqModule
+from specdec.training.optimisation import accumulation
 from specdec.training.verifier import VerifierModule
 from tests import tiny
 from tests.runs import DRAFTER, VERIFIER, checkpoint, first_gradient, logged, refusal, run
@@ -62,7 +63,7 @@ def test_loss_and_gradient_are_per_token_over_batches_of_unequal_size(tmp_path, 
 
 @pytest.mark.parametrize(("ranks", "expected"), [(1, (32, 4096)), (8, (4, 4096)), (6, (6, 3640)), (64, (1, 2048))])
 def test_accumulation_follows_from_the_number_of_ranks(ranks, expected):
-    assert Optimisation("adamw", 1e-3, 0, "linear", [0.9, 0.98], 1e-8, 0, 0, 131_072).batches(4096, ranks) == expected
+    assert accumulation(131_072, 4096, ranks) == expected
 
 
 @pytest.mark.parametrize(("module", "recipe"), [(VerifierModule, VERIFIER), (DrafterModule, DRAFTER)])

@@ -1,12 +1,11 @@
 """Copying from the source beside another drafter: each round, a row takes whichever promises it more."""
 
-import torch
+from torch import Tensor
 
 from specdec.decoding.drafters.base import Drafter, Drafting, GoOn
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.job import Job
 from specdec.decoding.row import Draft, Row
-from specdec.models.devices import upload_rows
 
 _PRIOR = 2.0  # tokens that the model is taken to get accepted, until a row has shown otherwise
 _MEMORY = 0.7  # the weight that a row's estimate keeps at each of the model's rounds
@@ -51,7 +50,7 @@ class _Drafting:
                 if draft.confidence is not None:
                     draft.confidence[index] = copied.confidence[index]
             if draft.distributions is not None:
-                draft.distributions = _with_certain(draft.distributions, draft.blocks, copies)
+                draft.distributions = _with_certain(draft, draft.distributions, copies)
         return draft
 
     def _updated(self, row: Row) -> float:
@@ -70,10 +69,11 @@ def _expected(confidence: list[float]) -> float:
     return total
 
 
-def _with_certain(distributions: torch.Tensor, blocks: list[list[int]], copies: list[bool]) -> torch.Tensor:
+def _with_certain(draft: Draft, distributions: Tensor, copies: list[bool]) -> Tensor:
     """The model's `distributions`, in which the rows that copy were sure of their tokens."""
-    tokens = upload_rows(blocks, distributions.device)[..., None]
-    merged = distributions.new_zeros(len(blocks), tokens.shape[1], distributions.shape[2]).scatter_(2, tokens, 1.0)
+    tokens = draft.tokens(distributions.device)[..., None]
+    merged = distributions.new_zeros(len(copies), draft.width, distributions.shape[2]).scatter_(2, tokens, 1.0)
+    width = min(draft.width, distributions.shape[1])  # on a device the model drafts on past an EOS
     for index in (index for index, copy in enumerate(copies) if not copy):
-        merged[index, : distributions.shape[1]] = distributions[index]
+        merged[index, :width] = distributions[index, :width]
     return merged

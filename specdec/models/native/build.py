@@ -53,7 +53,8 @@ def _build(compiler: str, instructions: tuple[str, ...]) -> ctypes.CDLL | str:
         except OSError as error:
             raise UnavailableError(f"there is no C compiler ({compiler})") from error
         except subprocess.CalledProcessError as error:
-            raise UnavailableError(f"{compiler} could not compile them: {error.stderr.strip()[:500]}") from error
+            reason = next((line for line in error.stderr.splitlines() if "error" in line), error.stderr.strip())
+            raise UnavailableError(f"{compiler} could not compile them ({reason[:500]})") from error
 
     try:
         ingredients = [command, platform.libc_ver(), sorted(_SOURCES.glob("*.[ch]"))]

@@ -1,23 +1,11 @@
-"""From a model's name or path to its checkpoint: a folder, a fairseq file, or a name on the Hugging Face Hub."""
+"""From a model's name to its files: a folder, a fairseq file, or a name on the Hugging Face Hub."""
 
 import re
 from pathlib import Path
 
 from specdec.errors import SpecDecError
 from specdec.models import fairseq, hub
-from specdec.models.checkpoint import Checkpoint
-from specdec.models.folder import MODEL_TYPE, model_type, read_folder
-from specdec.models.huggingface import read_huggingface, shards, weight_file
-from specdec.models.state_folder import holds_state_drafter
-
-
-def read_checkpoint(path: Path) -> Checkpoint:
-    """The checkpoint at a `path` that `locate` gave."""
-    if path.is_file():
-        return fairseq.read_fairseq(path)[0]
-    if holds_state_drafter(path):
-        raise SpecDecError(f"{path} is a drafter that reads a verifier's states. It can only draft for that verifier.")
-    return read_folder(path) if model_type(path) == MODEL_TYPE else read_huggingface(path)
+from specdec.models.huggingface import shards, weight_file
 
 
 def locate(name: str | Path) -> Path:

@@ -1,0 +1,72 @@
+"""Finding the drafter that a user names, and checking that it suits its verifier."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from specdec.decoding.drafters.base import Drafter
+from specdec.decoding.drafters.combined import CombinedDrafter
+from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.drafters.function import FunctionDrafter, Guess
+from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
+from specdec.decoding.engine import drafter_for
+from specdec.errors import SpecDecError
+from specdec.models.locating import locate
+from specdec.models.state_drafter import StateStepper
+from specdec.models.state_folder import holds_state_drafter, read_state_drafter
+from specdec.models.transformer import Transformer
+from specdec.pretrained import Pretrained, read_model
+
+DrafterName = str | Path | Guess | None
+
+
+def split_drafter(drafter: DrafterName) -> tuple[str | Path | None, bool]:
+    """The model that `drafter` names, if any, and whether it asks for copying."""
+    if drafter == "copy" or callable(drafter):
+        return None, drafter == "copy"
+    if isinstance(drafter, str) and drafter.endswith("+copy") and not Path(drafter).expanduser().exists():
+        return drafter.removesuffix("+copy"), True
+    return drafter, False
+
+
+def read_drafter(drafter: DrafterName, verifier: Pretrained, tune: Callable[[Any], Any]) -> Drafter | None:
+    """`verifier` must not be tuned yet. `tune` makes a drafter's network fast."""
+    if callable(drafter):
+        return FunctionDrafter(drafter)
+    name, copies = split_drafter(drafter)
+    if name is None:
+        return CopyDrafter() if copies else None
+    model = _model_drafter(name, verifier, tune)
+    return CombinedDrafter(model) if copies else model
+
+
+def _model_drafter(name: str | Path, verifier: Pretrained, tune: Callable[[Any], Any]) -> Drafter:
+    path, network = locate(name), verifier.checkpoint.network
+    assert isinstance(network, Transformer)
+    if holds_state_drafter(path):
+        reader = tune(read_state_drafter(path, network))
+        return StateDrafter(reader, network) if isinstance(reader, StateStepper) else HeadsDrafter(reader)
+    small = read_model(path, needs_dictionary=False)
+    check_pair(verifier, small, name)
+    return drafter_for(tune(small.checkpoint.network))
+
+
+def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path) -> None:
+    if mismatch := _vocabulary_mismatch(drafter, verifier):
+        raise SpecDecError(
+            f"The drafter {name} has another vocabulary than the verifier: {mismatch}. "
+            'Use a drafter that was made for this vocabulary, or "copy".'
+        )
+    if len({model.checkpoint.network.architecture.prompted for model in (verifier, drafter)}) > 1:
+        raise SpecDecError(f'Only one of the verifier and {name} has an encoder. Use two of a kind, or "copy".')
+
+
+def _vocabulary_mismatch(*models: Pretrained) -> str | None:
+    vocabularies = [tokenizer.vocabulary() for _, tokenizer in models if tokenizer is not None]
+    if len(vocabularies) < 2:  # then the sizes are all that there is to compare
+        first, second = (checkpoint.network.architecture.vocab_size for checkpoint, _ in models)
+        return None if first == second else f"{first:,} tokens against {second:,}"
+    # One may have tokens added after the other's last; all the ids that both use must mean the same.
+    smaller, larger = sorted(vocabularies, key=len)
+    differing = sum(larger.get(token) != index for token, index in smaller.items())
+    return f"{differing:,} of {len(smaller):,} tokens have other ids" if differing else None

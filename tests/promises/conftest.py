@@ -1,0 +1,9 @@
+import pytest
+
+from tests.promises.samples import SETS, unpack
+
+
+@pytest.fixture(params=SETS, ids=lambda folder: folder.name)
+def stored(request, tmp_path):
+    """A copy of what each release stored."""
+    return unpack(request.param, tmp_path / "stored")

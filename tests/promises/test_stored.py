@@ -1,0 +1,134 @@
+"""What any release stored opens whole today, and what a later one stores is refused."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load, load_file
+
+from specdec.data import download
+from specdec.data.prepared import Prepared, read_vocabulary
+from specdec.data.states import StateStore
+from specdec.errors import SpecDecError
+from specdec.evaluation.page import render
+from specdec.evaluation.report import FORMAT_VERSION
+from specdec.storage.records import read_record
+from specdec.sweeps.jobs import Sweep
+from specdec.tasks.distill import read_shard
+from tests.commands import read
+from tests.promises import samples
+from tests.promises.readers import SAMPLES
+from tests.runs import ROOT, checkpoint, logged, refusal, run
+
+
+def test_every_format_has_a_sample_of_its_present_version(tmp_path):
+    sources = (ROOT / "specdec").rglob("*.py")
+    versioned = {file for file in sources if re.search("^FORMAT_VERSION =", file.read_text(), re.MULTILINE)}
+    assert {str(file) for file in versioned} == {sample.owner.__file__ for sample in SAMPLES}
+    newest = samples.unpack(samples.SETS[-1], tmp_path)
+    for sample in SAMPLES:
+        file = newest / sample.record
+        content = checkpoint(file.parent) if file.suffix == ".ckpt" else read(file)
+        assert content["format_version"] == sample.owner.FORMAT_VERSION, sample.record
+
+
+@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.record)
+def test_a_sample_opens_and_a_newer_version_of_it_is_refused(stored, sample):
+    file, newer = stored / sample.record, {"format_version": sample.owner.FORMAT_VERSION + 1}
+    assert sample.read(file)
+    if file.suffix == ".ckpt":
+        torch.save(checkpoint(file.parent) | newer, file)
+    else:
+        file.write_text(json.dumps(read(file) | newer))
+    with pytest.raises(SpecDecError, match=rf"{file.name} has format version {newer['format_version']}.*Upgrade"):
+        sample.read(file)
+
+
+def test_models_write_and_draft_what_they_did(stored, kernels):
+    now = {name: samples.decoded(stored, name) for name in samples.DRAFTERS}
+    now |= {name: samples.decoded(stored, verifier=name) for name in ("verifier", "sentencepiece")}
+    assert now == read(stored / "expected.json")
+
+
+@pytest.mark.parametrize("name", samples.TRAINING)
+def test_training_resumes_and_ends_where_it_did(stored, name):
+    file = stored / name / "model/model.safetensors"
+    expected, before = file.read_bytes(), checkpoint(stored / name)["state_dict"]
+    shutil.rmtree(file.parent)
+    run(stored, *samples.TRAINING[name], "trainer.log_every_n_steps=1", "trainer.accelerator=cpu")
+    assert list(logged(stored / name, "train/loss")) == [398, 399]
+
+    ours, theirs = load_file(file), load(expected)
+    errors, moves = (
+        torch.cat([(weights[key] - theirs[key]).flatten() for key in theirs]).float().norm()
+        for weights in (ours, {key.removeprefix("network."): weight for key, weight in before.items()})
+    )
+    assert errors < 0.1 * moves  # Muon rounds differently on processors that have bfloat16
+
+
+def test_a_stored_recipe_still_guards_its_run(stored):
+    assert "seed was 0, is 1" in refusal(stored, *samples.TRAINING["verifier"], "seed=1")
+
+
+def test_an_unfinished_output_goes_on(stored, capsys):
+    partial = (stored / "generated/text.de.partial").read_text()
+    run(stored, *samples.GENERATE)
+    assert "Going on after line 2" in capsys.readouterr().err
+    whole = (stored / "generated/text.de").read_text()
+    assert whole.startswith(partial) and whole.count("\n") == (stored / "corpus/text.en").read_text().count("\n")
+
+
+def test_prepared_data_holds_its_corpus(stored):
+    tokenizer, pairs = read_vocabulary(stored / "cache/vocabulary"), Prepared(stored / "cache/prepared")
+    for side, language in ((pairs.source, "en"), (pairs.target, "de")):
+        lines = (stored / f"corpus/text.{language}").read_text().splitlines()
+        assert [tokenizer.decode(side[index]) for index in range(len(side))] == lines
+    assert len(read_shard(stored / "cache/distilled/0.json")) == len(pairs)
+
+
+def test_stored_states_score_their_own_tokens_best(stored):
+    batch = next(StateStore(stored / "adapted/states", width=8).batches(1000, seed=0))
+    scores = batch["states"] @ load_file(stored / "verifier/model/model.safetensors")["embedding"].T
+    real = torch.arange(scores.shape[1]) < batch["lengths"][:, None]
+    assert real.sum() > 100 and torch.equal(scores.argmax(-1)[real], batch["tokens"][:, 1:][real])
+
+
+def shape(value, path=""):
+    """Every key in a report, with the keys above it."""
+    if isinstance(value, list):
+        return {key for item in value for key in shape(item, path)}
+    pairs = value.items() if isinstance(value, dict) else ()
+    return {path, *(key for name, item in pairs for key in shape(item, f"{path}/{name}"))}
+
+
+@pytest.mark.parametrize("name", samples.REPORTS)
+def test_a_new_report_has_every_key_of_a_stored_one(stored, name):
+    file = stored / "reports" / name
+    before = {key for key in shape(read(file)) if not re.match("/versions/|/drafting/specdec/.*/", key)}
+    file.unlink()
+    run(stored, *samples.REPORTS[name], "device=cpu")
+    assert before <= shape(read(file))
+
+
+def test_a_stored_report_can_be_shown_and_a_stored_job_summarised(stored, capsys):
+    assert "SpecDec strict" in render(read_record(stored / "reports/report.json", FORMAT_VERSION), [])
+    assert Sweep(stored / "sweep", read(stored / "sweep/0/job.json")["sweep"]).summarise() is None
+    assert "done" in capsys.readouterr().out
+
+
+def test_a_broken_download_remembers_its_source(stored):
+    assert download._recorded(stored / "cache/corpora/train.en.gz.part.json") == samples.DOWNLOAD
+
+
+def test_a_model_may_be_edited_once_its_checksums_are_null(stored):
+    file = stored / "verifier/model/config.json"
+    config = read(file)
+    config["generation"]["banned"] = [[11]]
+    file.write_text(json.dumps(config, indent=4), newline="\r\n")
+    with pytest.raises(SpecDecError, match='set "checksums" to null'):
+        samples.decoded(stored)
+    config["checksums"] = None
+    file.write_text(json.dumps(config))
+    assert not any(11 in ids for _, ids, *_ in samples.decoded(stored))

@@ -4,6 +4,8 @@ TORCH ?= 2.13.0
 BIN := .venv/bin
 RUN := $(BIN)/python run.py
 READY := .venv/ready
+DEV := .venv/with-dev
+QUIETLY := --quiet --disable-pip-version-check
 RECIPES := wmt14_ende wmt14_deen wmt16_enro wmt16_roen cnndm xsum
 
 .DEFAULT_GOAL := help
@@ -13,23 +15,29 @@ RECIPES := wmt14_ende wmt14_deen wmt16_enro wmt16_roen cnndm xsum
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9_ -]+:.*## / {printf "  %-22s %s\n", $$1, $$2}' Makefile
 
-install: $(READY) ## Build .venv
+install: $(DEV) ## Build .venv, with the tools for development
 
-# On Linux PyPI's torch brings gigabytes of CUDA, so a machine with no GPU gets the CPU build.
+# Makes the environment $(1). On Linux PyPI's torch brings gigabytes of CUDA, so a machine with no GPU gets the CPU build.
+define environment
+$(PYTHON) -m venv $(1) && index= && \
+if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 \
+	&& ! $(1)/bin/pip index versions torch 2>/dev/null | grep -qF '$(TORCH)+cpu'; then \
+	index='--index-url https://download.pytorch.org/whl/cpu'; \
+fi && \
+$(1)/bin/pip install $(QUIETLY) 'torch==$(TORCH)' $$index
+endef
+
 $(READY): pyproject.toml
-	$(PYTHON) -m venv .venv
-	@index=; \
-	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 \
-		&& ! $(BIN)/pip index versions torch 2>/dev/null | grep -qF '$(TORCH)+cpu'; then \
-		index='--index-url https://download.pytorch.org/whl/cpu'; \
-	fi; \
-	echo 'Installing PyTorch, then specdec'; \
-	$(BIN)/pip install --quiet --disable-pip-version-check 'torch==$(TORCH)' $$index
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit(sys.argv[1])' \
+		'specdec needs Python 3.11 to 3.13. Name one, as in: make demo PYTHON=python3.12'
+	@echo 'Installing PyTorch and specdec into .venv, which takes a few minutes' >&2
+	@$(call environment,.venv)
+	@$(BIN)/pip install $(QUIETLY) --editable .
 	@touch $@
 
-.venv/bench: $(READY)
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+.venv/with-%: $(READY)
+	@echo 'Installing the extra "$*"' >&2
+	@$(BIN)/pip install $(QUIETLY) --editable '.[$*]'
 	@touch $@
 
 demo: $(READY) ## t5-base, drafted by t5-small, translates 30 news sentences
@@ -74,24 +82,33 @@ tune: $(READY) ## Find the Multi30k pair's fastest settings within a quality bud
 analyses: $(READY) ## Run the paper's analyses on the Multi30k pair
 	$(RUN) experiment=multi30k_ende_eval task=analyse $(ARGS)
 
-dashboard: $(READY) ## Create the W&B workspace
+dashboard: .venv/with-dashboard ## Create the W&B workspace
 	$(RUN) task=dashboard logger=wandb $(ARGS)
 
-test: $(READY) ## Run the tests
+test: $(DEV) ## Run the tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
 
-test-gpu: $(READY) ## Run the tests that need a CUDA device, and fail without one
+test-gpu: $(DEV) ## Run the tests that need a CUDA device, and fail without one
 	SPECDEC_REQUIRE_GPU=1 $(BIN)/pytest tests/gpu $(ARGS)
 
-two-nodes: $(READY) ## Train, distil and evaluate across two network namespaces
+two-nodes: $(DEV) ## Train, distil and evaluate across two network namespaces
 	$(BIN)/python -m tests.cluster.two_nodes
 
-lint: $(READY) ## Run ruff and mypy
+lint: $(DEV) ## Run ruff and mypy
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/bench ## Time specdec beside transformers and CTranslate2
+wheel: $(READY) ## Build the wheel, in dist/
+	rm -f dist/specdec-*.whl
+	$(BIN)/pip wheel $(QUIETLY) --no-deps --wheel-dir dist .
+
+check-wheel: $(DEV) wheel ## Install the wheel in a fresh environment, and run the README's examples from it
+	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call environment,$$fresh) && \
+	$$fresh/bin/pip install $(QUIETLY) dist/specdec-*.whl && \
+	SPECDEC_INSTALLED=$$fresh $(BIN)/pytest tests/manual/test_examples.py $(ARGS)
+
+bench: .venv/with-bench ## Time specdec beside transformers and CTranslate2
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 parity: $(READY) ## Check that t5-base and bart-large-cnn write the same ids as under transformers

@@ -40,7 +40,7 @@ $(READY): pyproject.toml
 	@$(BIN)/pip install $(QUIETLY) --editable '.[$*]'
 	@touch $@
 
-demo: $(READY) ## t5-base, drafted by t5-small, translates 30 news sentences
+demo: $(READY) ## t5-base, drafted by t5-small, translates 30 sentences
 	$(RUN) experiment=t5_ende $(ARGS)
 
 toy: $(READY) ## Train and evaluate a tiny pair on a generated task, offline

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -16,8 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specdec.console import log_to_stderr
-from specdec.data.corpus import find_split
+from specdec.data.corpus import MissingSplitError
 from specdec.data.lines import read_lines
+from specdec.data.standard import open_split
 from specdec.decoder import Decoder
 from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import provenance
@@ -32,7 +32,7 @@ log = logging.getLogger("specdec.benchmarks")
 class Workload:
     verifier: str
     drafter: str
-    splits: dict[str, str]  # under SPECDEC_DATA
+    splits: dict[str, str]  # under SPECDEC_DATA, or else downloaded
     sides: tuple[str, str]
     examples: int  # unless --limit says otherwise
     beams: int
@@ -42,12 +42,13 @@ class Workload:
     sample: str | None = None  # bundled sources, for when there is no corpus
 
     def pairs(self, split: str, limit: int | None) -> list[tuple[str, str]]:
-        root, count = os.environ.get("SPECDEC_DATA"), limit or self.examples
-        if root:
-            return list(islice(find_split(Path(root) / self.splits[split], *self.sides).pairs(), count))
-        if self.sample is None:
-            raise SpecDecError(f"This benchmark reads {self.splits[split]}. Point SPECDEC_DATA at its folder.")
-        log.warning("SPECDEC_DATA is not set: using the bundled model-written sample, which has no references.")
+        count = limit or self.examples
+        try:
+            return list(islice(open_split(self.splits[split], self.sides).pairs(), count))
+        except MissingSplitError:
+            if self.sample is None:
+                raise
+        log.warning("%s cannot be had: using bundled model-written sentences, with no references.", self.splits[split])
         return [(line, "") for line in read_lines(Path(str(files("specdec.data") / "samples" / self.sample)))][:count]
 
     def sources(self, decoder: Decoder, split: str, limit: int | None) -> list[list[int]]:

@@ -1,31 +1,34 @@
 """What was typed, put in the form that Hydra's grammar wants."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from itertools import pairwise
 from os.path import lexists
 from pathlib import Path
-from typing import get_type_hints
+from typing import Any, get_type_hints
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from specdec.config import Config
 from specdec.errors import SpecDecError
+from specdec.installation import CONF
 
 _CONFIG_DIR = ("--config-dir", "-cd")
 _FLAGS_WITH_A_VALUE = (*_CONFIG_DIR, "--config-path", "-cp", "--config-name", "-cn", "--cfg", "-c", "--package", "-p")
 _LEFT_TO_HYDRA = ("-sc", "--shell-completion", "--info", "-i")  # their arguments are not overrides
 
 
-def _text_keys(section: type, prefix: str = "") -> Iterator[str]:
-    for name, kind in get_type_hints(section).items():
-        if isinstance(kind, type) and is_dataclass(kind):
-            yield from _text_keys(kind, f"{prefix}{name}.")
-        elif kind in (str, str | None):
-            yield prefix + name
+def _declared(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each key of a config, with its type and its value."""
+    for name, kind in get_type_hints(type(section)).items():
+        value = getattr(section, name)
+        yield from _declared(value, f"{prefix}{name}.") if is_dataclass(value) else [(prefix + name, kind, value)]
 
 
-_TEXT_KEYS = {*_text_keys(Config), "decoding.prefix"}
+_DEFAULTS = {key: value for key, _, value in _declared(Config()) if not isinstance(value, dict)}
+_GROUPS = {folder.name for folder in CONF.iterdir() if folder.is_dir()}
+_TEXT_KEYS = {*(key for key, kind, _ in _declared(Config()) if kind in (str, str | None)), "decoding.prefix"}
 _TEXT_KEYS |= {f"logger.{key}" for key in ("save_dir", "project", "entity", "name", "group")}
 
 
@@ -57,20 +60,27 @@ class CommandLine:
         for word in self.words:
             if "=" not in word and not word.startswith("~"):
                 raise SpecDecError(f"{word!r} is not key=value, as in experiment=t5_ende. See --help.")
-        sweep = bool({"-m", "--multirun"} & set(self.flags)) or "sweep" in dict(self.overrides)
-        return [*self.flags, *(_as_typed(word, sweep) for word in self.words)]
+        words = [word for word in self.words if word.removesuffix("=null") not in _GROUPS]
+        sweep = bool({"-m", "--multirun"} & set(self.flags)) or any(word.startswith("sweep=") for word in words)
+        return [*self.flags, *(_as_typed(word, sweep) for word in words)]
 
 
 def _as_typed(word: str, sweep: bool) -> str:
     key, equals, value = word.partition("=")
-    already = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-    if not equals or key.lstrip("+") not in _TEXT_KEYS or already or value == "null":
+    text = key.lstrip("+") in _TEXT_KEYS
+    if not equals or (len(value) > 1 and value[0] == value[-1] and value[0] in "'\""):
         return word
-    if not sweep or key == "output_dir" or lexists(value):  # then a comma is part of the text
-        return f"{key}={quoted(value)}"
-    if value.startswith("choice("):
+    if sweep and text and value.startswith("choice("):
         return word
-    return f"{key}={','.join(choice if choice == 'null' else quoted(choice) for choice in value.split(','))}"
+    whole = not sweep or key == "output_dir" or lexists(value)  # then a comma is part of the text
+    choices = [value] if whole else value.split(",")
+    return f"{key}={','.join(_null(key) if one == 'null' else quoted(one) if text else one for one in choices)}"
+
+
+def _null(key: str) -> str:
+    """What asks for the default: some keys cannot hold a null."""
+    default = _DEFAULTS.get(key)
+    return quoted(default) if isinstance(default, str) else json.dumps(default, separators=(",", ":"))
 
 
 def quoted(text: str) -> str:

@@ -23,6 +23,7 @@ from specdec.config import Config, flatten
 from specdec.console import flush_results, log_to_stderr
 from specdec.errors import SpecDecError, unknown
 from specdec.installation import CONF, missing_extra
+from specdec.overrides import settle
 from specdec.storage.files import minding_space
 from specdec.sweeps.jobs import Sweep, run_job
 from specdec.tasks.dispatch import check, run_task
@@ -66,11 +67,9 @@ def main() -> None:
 def _run(composed: DictConfig, sweep: Sweep) -> None:
     config, state = cast(Config, OmegaConf.to_object(composed)), HydraConfig.get()
     overrides = {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in state.overrides.task)}
-    dropped = "drafter.path" in overrides and (config.drafter.path or "none").lower() == "none"
-    if dropped and "decoding.block_size" not in overrides:
-        config.decoding["block_size"] = None  # the experiment's, which has gone with its drafter
+    check(config)  # here, so that a mistake that every job would make ends a sweep
+    settle(config, overrides)
     if state.mode == RunMode.MULTIRUN:
-        check(config)  # a mistake that every job would make ends the sweep
         run_job(config, sweep, state.job.num, overrides)
     else:
         run_task(config)

@@ -7,6 +7,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from specdec import cli
+from specdec.config import flatten
 from specdec.tasks.dispatch import TASKS
 from tests.commands import EXAMPLES, on_pair, pair, read, run, succeed
 
@@ -38,6 +39,17 @@ def program(*arguments, **options):
         ("decoding.beta=1,2", "Add -m"),
         ("decoding.beta=0", "at least 1"),
         ("threads=0", "at least 1"),
+        ("task=train", "needs trainer.max_steps"),
+        ("experiment=toy_verifier trainer.max_time=30", "DD:HH:MM:SS"),
+        ("experiment=toy_verifier trainer.log_every_n_steps=often", "a whole number"),
+        ("experiment=toy_verifier trainer.profiler=1", "simple, advanced"),
+        ("experiment=adapt trainer.max_steps=0", "at least 1"),
+        ("seed=-1", "at least 0"),
+        ("data.batch_tokens=0", "at least 1"),
+        ("optimisation.weight_decay=-1", "at least 0"),
+        ("experiment=toy_verifier device=cuda:99", "Cannot use the device"),
+        ("experiment=toy_eval", "Train it with `python run.py experiment=toy_verifier`"),
+        ("verifier.path=outputs/mine/model", "outputs/mine/model does not exist"),
         ("--config-dir absent", "not found"),
         ("", "Set verifier.path"),
     ],
@@ -46,7 +58,7 @@ def test_a_mistake_gets_one_line_with_its_remedy(typed, advice, capsys, tmp_path
     monkeypatch.chdir(tmp_path)
     stdout, stderr, error = run(capsys, *typed.split())
     assert advice in error and "\n" not in error
-    assert (stdout, stderr) == ("", "")
+    assert stdout == "" and all("makes no use" in line for line in stderr.splitlines())
     assert "-m" in typed.split() or not list(tmp_path.iterdir())
 
 
@@ -93,6 +105,34 @@ def test_dropping_the_drafter_drops_the_experiments_block_size_but_not_a_typed_o
     assert "there is no drafter" in run(capsys, *generate, "decoding.block_size=3").error
     assert "these do not run: specdec, specdec_relaxed, drafter_only" in succeed(capsys, *arguments).stderr
     assert list(read(tmp_path / "report.json")["systems"]) == ["greedy", "beam"]
+
+
+def test_null_asks_for_the_default_of_any_key_or_group(capsys):
+    default = OmegaConf.create(succeed(capsys, "--cfg", "job", "--resolve").stdout)
+    keys = [key for key in flatten(OmegaConf.to_container(default)) if not key.startswith(("trainer.", "logger."))]
+    nulls = [f"{key}=null" for key in (*keys, "experiment", "logger", "sweep", "data", "model")]
+    assert OmegaConf.create(succeed(capsys, *nulls, "--cfg", "job", "--resolve").stdout) == default
+    shown = succeed(capsys, "experiment=t5_ende", "data.samples=null", "task=null", "--cfg", "job").stdout
+    assert (OmegaConf.create(shown).data.samples, OmegaConf.create(shown).task) == (None, "generate")
+
+
+def test_a_typed_seed_repeats_a_sample(capsys, tmp_path):
+    sampling = [*on_pair(tmp_path), "task=generate", f"input={pair()}/test.src", "decoding.do_sample=true"]
+    first, again, other = (succeed(capsys, *sampling, seed).stdout for seed in ("seed=1", "decoding.seed=1", "seed=2"))
+    assert first == again != other
+
+
+def test_keys_that_the_task_does_not_use_are_named(capsys, tmp_path):
+    stderr = succeed(capsys, *on_pair(tmp_path), "output=o.txt", "tuning.budget=1", "trainer.devices=1").stderr
+    assert "task=evaluate makes no use of output, tuning.budget.\n" in stderr
+    generate = [*on_pair(tmp_path)[:3], "task=generate", f"input={pair()}/test.src"]
+    assert "no use" not in succeed(capsys, *generate).stderr
+    assert "tau has no effect" in succeed(capsys, *generate, "decoding.tau=2").stderr
+
+
+def test_the_drafter_alone_writes_though_drafting_is_off(capsys, tmp_path):
+    succeed(capsys, *on_pair(tmp_path), "decoding.block_size=0")
+    assert read(tmp_path / "report.json")["systems"]["drafter_only"]["tokens_per_round"] > 1
 
 
 def test_users_add_experiments_with_config_dir(capsys, tmp_path):

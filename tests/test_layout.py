@@ -12,7 +12,7 @@ ORDER = [  # each may import only from the lines above its own
     ["models", "data"],
     ["decoding"],
     ["config", "pretrained", "sources"],
-    ["pairing", "cluster", "tracking", "arguments"],
+    ["pairing", "cluster", "tracking", "arguments", "overrides"],
     ["decoder"],
     ["evaluation"],
     ["training"],  # validation scores its outputs as an evaluation does

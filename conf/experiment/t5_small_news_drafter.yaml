@@ -6,6 +6,7 @@ defaults:
 
 name: t5_small_news_drafter
 data:
+  train: wmt14-en-de/train  # where data.root does not hold adapt.sources
   valid: wmt14-en-de/newstest2013
   test: wmt14-en-de/newstest2014
 adapt:

@@ -9,12 +9,14 @@ import torch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError
+from specdec.models.devices import find_device
 
 
 def place(config: Config) -> tuple[Ranks, str | None, bool]:
     """This process's rank, where the ranks meet if not in a file, and whether a launcher has started them all."""
     options, environment = config.trainer, os.environ
-    on_gpus = options.get("accelerator") != "cpu" and config.device != "cpu" and torch.cuda.is_available()
+    device = find_device(config.device)
+    on_gpus = options.get("accelerator") != "cpu" and device.type == "cuda"
     devices, nodes = _devices(options.get("devices"), on_gpus), options.get("num_nodes")
     if nodes is not None and (not isinstance(nodes, int) or nodes < 1):
         raise SpecDecError(f"trainer.num_nodes must be a whole number of at least 1, not {nodes!r}.")
@@ -32,6 +34,7 @@ def place(config: Config) -> tuple[Ranks, str | None, bool]:
         devices = devices if len(devices) == per_node else list(range(per_node))
     elif nodes in (None, 1):
         rank, size, address = 0, len(devices), None
+        devices = [device.index] if devices == [0] and device.index else devices
     else:
         node = environment.get("NODE_RANK", "")
         if not (node.isdecimal() and int(node) < nodes and {"MASTER_ADDR", "MASTER_PORT"} <= environment.keys()):

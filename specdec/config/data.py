@@ -1,6 +1,8 @@
 """The keys under `data`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from specdec.errors import SpecDecError
 
 
 @dataclass
@@ -12,7 +14,7 @@ class DataConfig:
     source: str = "en"  # the two sides: languages, file endings, columns or fields
     target: str = "de"
     limit: int | None = None
-    samples: dict[str, str] = field(default_factory=dict)  # a bundled stand-in for a test split that is absent
+    samples: dict[str, str] | None = None  # a bundled stand-in for a test split that is absent
     toy: bool = False  # the default root is the generated toy corpus
     tokenizer: str | None = None  # a model whose tokenizer is used, in place of a learned one
     dictionary: str | None = None  # or a fairseq dictionary for both sides
@@ -23,3 +25,8 @@ class DataConfig:
     truncate: bool = False  # a longer source is cut to max_length, and its pair is kept
     batch_tokens: int = 4096
     workers: int | None = None  # processes that tokenise; by default one a core, up to 16
+
+    def __post_init__(self) -> None:
+        for name in ("limit", "vocab_size", "batch_tokens"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise SpecDecError(f"data.{name} must be at least 1, not {value}.")

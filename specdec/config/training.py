@@ -17,8 +17,12 @@ class VerifierConfig:
 @dataclass
 class DrafterConfig:
     path: str | None = None
-    function: dict[str, Any] = field(default_factory=dict)  # `_target_` and its arguments: a drafter of one's own
+    function: dict[str, Any] | None = None  # `_target_` and its arguments: a drafter of one's own
     inherit: str = "encoder"  # what training copies from the verifier: nothing, encoder or all
+
+    @property
+    def named(self) -> str | None:
+        return None if not self.path or self.path.lower() == "none" else self.path
 
 
 @dataclass
@@ -44,6 +48,8 @@ class OptimisationConfig:
             raise SpecDecError(
                 "optimisation needs a learning_rate above 0, warmup_steps of 0 or more, and label_smoothing in [0, 1)."
             )
+        if min(self.weight_decay, self.epsilon) < 0:
+            raise SpecDecError("optimisation.weight_decay and optimisation.epsilon must be at least 0.")
         if self.tokens_per_update is not None and self.tokens_per_update < 1:
             raise SpecDecError(f"optimisation.tokens_per_update must be at least 1, not {self.tokens_per_update}.")
 

@@ -5,14 +5,16 @@ import logging
 import os
 import tarfile
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from filelock import FileLock
 
 from specdec.data.corpus import MissingSplitError, find_split
 from specdec.data.download import DownloadError, download
-from specdec.data.formats.base import Split
+from specdec.data.formats.base import Split, TextPair
 from specdec.storage.cache import cache_root, unwritable_cache
 from specdec.storage.files import replacing
 
@@ -21,6 +23,12 @@ log = logging.getLogger(__name__)
 _MULTI30K = "https://raw.githubusercontent.com/multi30k/dataset/master/data/task1/raw"
 _MULTI30K_SPLITS = {"multi30k/train": "train", "multi30k/val": "val", "multi30k/test2016": "test_2016_flickr"}
 _MULTI30K_LANGUAGES = {"en", "de", "fr", "cs"}
+_JFLEG = "https://raw.githubusercontent.com/keisks/jfleg/master"
+_JFLEG_SIDES = {"src", "ref0", "ref1", "ref2", "ref3"}
+_STARTS = {  # a file that holds the first examples of a split, which can therefore stand in for it
+    "cnndm/test.first200.jsonl": ("cnndm/test", 200),
+    "cnndm/validation.first1000.jsonl": ("cnndm/validation", 1000),
+}
 _HUB_SPLITS = {  # the dataset repository, the folder in it, and the number of Parquet shards
     "wmt14-en-de/train": ("wmt/wmt14", "de-en", 3),
     "wmt16-en-ro/train": ("wmt/wmt16", "ro-en", 1),
@@ -48,6 +56,15 @@ class Published:
     md5: str | None = None
 
 
+@dataclass(frozen=True)
+class _Start(Split):
+    whole: Split
+    count: int
+
+    def pairs(self) -> Iterator[TextPair]:
+        return islice(self.whole.pairs(), self.count)
+
+
 def published(name: str, sides: tuple[str, str]) -> list[Published]:
     """The files of the standard split `name`, or none if there is no such split."""
     if name in _HUB_SPLITS:
@@ -67,6 +84,9 @@ def published(name: str, sides: tuple[str, str]) -> list[Published]:
         return [Published(f"{name}.{side}.sgm", url, member, md5) for side, member in members]
     if name in _MULTI30K_SPLITS and set(sides) <= _MULTI30K_LANGUAGES:
         return [Published(f"{name}.{side}.gz", f"{_MULTI30K}/{_MULTI30K_SPLITS[name]}.{side}.gz") for side in sides]
+    if name in ("jfleg/dev", "jfleg/test") and set(sides) <= _JFLEG_SIDES:
+        part = Path(name).name
+        return [Published(f"{name}.{side}", f"{_JFLEG}/{part}/{part}.{side}") for side in sides]
     return []
 
 
@@ -88,6 +108,9 @@ def open_split(
     try:
         return find_split(path, *sides, segmented)
     except MissingSplitError as error:
+        if name in _STARTS:
+            whole = open_split(_STARTS[name][0], sides, root, segmented, fetch)
+            return _Start(whole.files, sides, whole, _STARTS[name][1])
         files = published(Path(name).as_posix(), sides) if fetch else []
         if not files:
             raise

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,8 @@ class Engine:
             raise SpecDecError("block_size counts drafted tokens, and there is no drafter. Load one.")
         if self.drafter is not None and settings.num_beams > 1 and settings.block_size != 0:
             self._say_once("Beam search runs without the drafter.")
+        if given.get("tau") is not None and settings.beta == 1:
+            self._say_once("tau has no effect while beta is 1.")
         positions = self.verifier.architecture.max_positions
         if (settings.max_new_tokens or 0) > positions:
             self._say_once(f"This model has {positions} positions, so outputs end there, before max_new_tokens.")
@@ -111,6 +114,8 @@ class Engine:
 
     def _steps(self, rows: list[Row], settings: Settings, verify: bool) -> Iterator[list[Row]]:
         waiting = sorted(rows, key=lambda row: -len(row.source))
+        if not verify and settings.block_size == 0:  # which turns drafting off, and here nothing else writes
+            settings = replace(settings, block_size="auto")
         job = self._job(waiting, settings)
         if not verify:
             if self.drafter is None or not self.drafter_decodes_alone:

@@ -12,20 +12,13 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
+from specdec.models.defaults import DEFAULTS
 from specdec.models.pickles import fields, read_pickle
 from specdec.models.spec_drafter import SpecDrafter
 from specdec.models.transformer import Transformer
 
 Network = Transformer | SpecDrafter
 
-DEFAULTS = (  # the settings of `generate` that a checkpoint may choose
-    "max_new_tokens",
-    "min_new_tokens",
-    "no_repeat_ngram_size",
-    "repetition_penalty",
-    "length_penalty",
-    "early_stopping",
-)
 _BANS = ("banned", "banned_first", "forced_first", "forced_last")
 
 

@@ -14,7 +14,8 @@ import torch
 from specdec.errors import SpecDecError
 
 # What training leaves beside the weights: options, meters and their numbers. Each is replaced by a `_Husk`.
-_RECORDS = ("argparse.", "omegaconf.", "fairseq.", "numpy.", "typing.", "pathlib.PosixPath", "collections.defaultdict")
+_RECORDS = ("argparse.", "omegaconf.", "fairseq.", "numpy.", "typing.", "collections.defaultdict")
+_RECORDS_AND_PATHS = (*_RECORDS, "pathlib.PosixPath", "pathlib._local.PosixPath")  # the last is Python 3.13's name
 _TYPES = {name: name for name in ("dict", "list", "tuple", "float", "bool", "object", "type")}
 _TYPES |= {"long": "int", "unicode": "str"}  # as protocol 2 spells them -> as PyTorch looks them up
 _PYTORCHS_OWN = ("torch.", "collections.OrderedDict", "collections.Counter", "_codecs.encode", "__builtin__.set")
@@ -68,7 +69,7 @@ def _records_named(file: Path) -> set[str]:
         module, _, attribute = name.rpartition(".")
         if module == "__builtin__" and attribute in _TYPES:
             names.add(f"builtins.{_TYPES[attribute]}")
-        elif name.startswith(_RECORDS):
+        elif name.startswith(_RECORDS_AND_PATHS):
             names.add(name)
         elif not name.startswith(_PYTORCHS_OWN):
             raise SpecDecError(

@@ -2,9 +2,8 @@
 
 import logging
 import random
-import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
@@ -12,8 +11,9 @@ from typing import Any
 import torch
 from lightning.pytorch.loggers import Logger
 
-from specdec.cluster.ranks import Ranks
+from specdec.cluster.placement import place
 from specdec.config import Config
+from specdec.data.corpus import MissingSplitError
 from specdec.data.lines import read_lines
 from specdec.data.prepared import chunks
 from specdec.data.recombination import InMemory, recombine
@@ -31,7 +31,7 @@ from specdec.storage.cache import digest
 from specdec.tasks import corpora, inputs
 from specdec.tracking import log_model
 from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
-from specdec.training.fitting import check_schedule, fit, make_trainer
+from specdec.training.fitting import check_trainer, fit, make_trainer, seconds_in
 from specdec.training.harvest import harvest
 from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
 
@@ -54,8 +54,8 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
     seconds = _check(config)
     measuring = min(_MEASURING_SHARE * seconds, _MEASURING_SECONDS)
     working = max(seconds - measuring - _STARTING_SECONDS, seconds / 2)
-    name, files = inputs.verifier_path(config), _files(config)
-    held_out, sources = _sources(files, options.held_out, config.seed)
+    name, (files, lines) = inputs.verifier_path(config), _text(config)
+    held_out, sources = _sources(lines, files[0], options.held_out, config.seed)
     recipe = config.under(_SHAPING)
     recipe |= {"input (content)": digest(files), "verifier.path (content)": digest(model_files(name))}
 
@@ -91,37 +91,49 @@ def _check(config: Config) -> float:
     """Refuse bad settings before the long work. Returns the seconds that the whole run has."""
     options, trainer, settings = config.adapt, config.trainer, Settings.resolve(config.decoding)
     _shape(config, shortlist=1 if options.shortlist is None else options.shortlist, verifier_width=1)
-    check_schedule(trainer | {"max_steps": trainer["max_steps"] or _STEPS}, config.checkpoint_every)
+    check_trainer(
+        trainer | {"max_steps": _STEPS if trainer["max_steps"] is None else trainer["max_steps"]},
+        config.checkpoint_every,
+    )
     if settings.do_sample or settings.num_beams > 1 or settings.beta > 1:
         raise SpecDecError("adapt learns and measures greedy decoding. Drop do_sample, num_beams and beta for it.")
-    if trainer["devices"] != 1 or (trainer["num_nodes"] or 1) > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
+    if place(config)[0].size > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
         raise SpecDecError("adapt trains on one device, a batch an update. Drop trainer.devices and the like.")
-    parts = re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", str(trainer["max_time"]))
-    seconds = sum(int(n) * unit for n, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)) if parts else 0
-    if not seconds:
-        raise SpecDecError(f"trainer.max_time must be DD:HH:MM:SS, as in 00:00:30:00, not {trainer['max_time']!r}.")
-    return seconds
+    return seconds_in(trainer["max_time"])
 
 
-def _files(config: Config) -> list[Path]:
-    if config.input:
-        return [Path(config.input).expanduser()]
-    if not config.adapt.sources:
+def _text(config: Config) -> tuple[list[Path], Iterable[str]]:
+    """The files that sources come from, and the sources: `input`, or `adapt.sources`, or else `data.train`."""
+    data = config.data
+    if not (config.input or config.adapt.sources or data.train):
         raise SpecDecError("adapt needs text like that which the model will be given. Set input to a file of it.")
-    return [file for pattern in config.adapt.sources for file in corpora.matching(config.data, pattern)]
+    if config.input:
+        files = [Path(config.input).expanduser()]
+    else:
+        try:
+            files = [file for pattern in config.adapt.sources for file in corpora.matching(data, pattern)]
+        except MissingSplitError:
+            if not data.train:
+                raise
+            log.info("data.root does not hold adapt.sources, so the sources are those of %s", data.train)
+            files = []
+    if files:
+        return files, (line for file in files for line in read_lines(file))
+    split = corpora.split(data, "train")
+    return split.files, (source for source, _ in split.pairs())
 
 
-def _sources(files: list[Path], held_out: int, seed: int) -> tuple[list[str], list[str]]:
+def _sources(lines: Iterable[str], file: Path, held_out: int, seed: int) -> tuple[list[str], list[str]]:
     """Those held out and the rest: a shuffled sample of the lines, with no blank and no repeat."""
     generator, sample = random.Random(seed), list[str]()
-    for count, line in enumerate(line for file in files for line in read_lines(file) if line.strip()):
+    for count, line in enumerate(line for line in lines if line.strip()):
         if count < _MOST_SOURCES:
             sample.append(line)
         elif (place := generator.randint(0, count)) < _MOST_SOURCES:
             sample[place] = line
     sample = list(dict.fromkeys(sample))
     if len(sample) < _FEWEST_SOURCES:
-        raise SpecDecError(f"{files[0]} has {len(sample)} different sources. A useful drafter takes thousands.")
+        raise SpecDecError(f"{file} has {len(sample)} different sources. A useful drafter takes thousands.")
     generator.shuffle(sample)
     held_out = min(held_out, len(sample) // 10)
     return sample[:held_out], sample[held_out:]
@@ -178,8 +190,7 @@ def _train(
 
     last = SaveLast(config.output_path / CHECKPOINT_FILE, config.checkpoint_every)
     own = {"max_steps": config.trainer["max_steps"] or _STEPS, "max_time": None, "enable_progress_bar": False}
-    gpus = (0,) if config.trainer["accelerator"] != "cpu" and torch.cuda.is_available() else ()
-    trainer = make_trainer(config.trainer | own, Ranks(devices=gpus), make_logger(), last)
+    trainer = make_trainer(config.trainer | own, place(config)[0], make_logger(), last)
     begun = time.monotonic()
     fit(trainer, module, StoredStates(store, config.data.batch_tokens, config.seed), last.file)
     log.info("Trained for %.0f s, to %s updates in all", time.monotonic() - begun, f"{trainer.global_step:,}")

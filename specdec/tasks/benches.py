@@ -101,9 +101,9 @@ def _examples(config: Config, name: str) -> tuple[list[str], list[str] | None, l
             sources, references = zip(*corpora.first_examples(data, list(split.pairs()), f"data.{name}"), strict=True)
             return list(sources), list(references), split.files
         except MissingSplitError:
-            if name != "test" or data.test not in data.samples:
+            if name != "test" or not data.samples or data.test not in data.samples:
                 raise
         file = Path(str(files("specdec.data") / "samples" / data.samples[data.test]))
-        log.info("data.root does not hold %s: using the bundled model-written sample, with no references", data.test)
+        log.info("Using bundled model-written sentences, with no references. data.samples=null gets %s", data.test)
     texts = corpora.first_examples(data, [line for line in read_lines(file) if line.strip()], str(file))
     return texts, None, [file] if file.is_file() else []  # a pipe cannot be read again for its hash

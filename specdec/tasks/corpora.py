@@ -14,18 +14,18 @@ from specdec.errors import SpecDecError, unknown
 
 T = TypeVar("T")
 
-_SPLITS = ("train", "valid", "test")
+SPLITS = ("train", "valid", "test")
 
 
 def split(data: DataConfig, name: str) -> Split:
-    if name not in _SPLITS:
-        raise unknown("split", name, _SPLITS)
+    if name not in SPLITS:
+        raise unknown("split", name, SPLITS)
     path = getattr(data, name)
     if not path:
         raise SpecDecError(f"This task needs data.{name}. Set it, or choose an experiment that does.")
     segmented = data.segmented or bool(data.dictionary and not data.bpe_codes)
     # A split that has a bundled stand-in is not worth waiting for.
-    found = open_split(path, (data.source, data.target), _root(data), segmented, fetch=path not in data.samples)
+    found = open_split(path, (data.source, data.target), _root(data), segmented, fetch=path not in (data.samples or {}))
     return JoinedTargets(found.files, found.sides, found) if segmented and name != "train" else found
 
 
@@ -66,8 +66,6 @@ def _root(data: DataConfig) -> str | Path | None:
 
 
 def first_examples(data: DataConfig, examples: list[T], name: str) -> list[T]:
-    if data.limit is not None and data.limit < 1:
-        raise SpecDecError(f"data.limit must be at least 1, not {data.limit}.")
     if not examples:
         raise SpecDecError(f"There are no examples in {name}. Check the files.")
     return examples[: data.limit]

@@ -34,12 +34,13 @@ def check(config: Config) -> None:
         raise unknown("task", config.task, TASKS)
     if config.threads is not None and config.threads < 1:
         raise SpecDecError(f"threads must be at least 1, not {config.threads}.")
+    if config.seed < 0:
+        raise SpecDecError(f"seed must be at least 0, not {config.seed}.")
 
 
 @minding_space()
 def run_task(config: Config) -> dict[str, float]:
     """Returns the figures by which a sweep compares its jobs, if the task has any."""
-    check(config)
     log_to_stderr(logging.INFO)
     if config.threads is not None:
         importlib.import_module("torch").set_num_threads(config.threads)

@@ -20,6 +20,7 @@ from specdec.data.recombination import recombine
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
+from specdec.models.defaults import DEFAULTS
 from specdec.models.locating import model_files
 from specdec.storage.cache import cache_root, cached, digest
 from specdec.storage.files import ensure_writable, replacing
@@ -30,8 +31,6 @@ from specdec.tasks.prepare import training_pairs, vocabulary
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of a shard
-_LENGTHS = ("max_new_tokens", "min_new_tokens", "length_penalty", "early_stopping")
-_REPEATS = ("no_repeat_ngram_size", "repetition_penalty")
 
 Ids = list[list[int]]
 
@@ -57,7 +56,7 @@ def _distil(config: Config, ranks: Ranks) -> None:
 
 def output_settings(config: Config) -> dict[str, Any]:
     """The keys under `decoding` that distillation and validation follow: those that a model stores as defaults."""
-    return {key: config.decoding[key] for key in _LENGTHS + _REPEATS if config.decoding.get(key) is not None}
+    return {key: config.decoding[key] for key in DEFAULTS if config.decoding.get(key) is not None}
 
 
 def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepared:

@@ -9,6 +9,7 @@ from specdec.errors import SpecDecError, unknown
 from specdec.models.folder import MODEL_TYPE, model_type, write_folder
 from specdec.models.huggingface import write_huggingface
 from specdec.models.locating import locate
+from specdec.models.state_folder import holds_state_drafter
 from specdec.pairing import check_pair, split_drafter
 from specdec.pretrained import read_model
 from specdec.storage.records import read_json
@@ -23,6 +24,8 @@ def run(config: Config) -> None:
     output_dir = config.output_path
     if config.export.format not in FORMATS:
         raise unknown("export.format", config.export.format, FORMATS)
+    if holds_state_drafter(output_dir / MODEL_FOLDER):
+        raise SpecDecError(f"task=adapt keeps no checkpoints to export. {output_dir / MODEL_FOLDER} is ready to load.")
     if config.trainer.get("max_steps") is not None or (output_dir / RECIPE_FILE).exists():
         _average(output_dir, config.export)
     elif config.export != ExportConfig():

@@ -8,7 +8,7 @@ from hydra.utils import instantiate
 from specdec.config import Config
 from specdec.decoder import Decoder, load
 from specdec.errors import SpecDecError
-from specdec.installation import PROGRAM
+from specdec.installation import CONF, PROGRAM
 from specdec.models.devices import find_device
 from specdec.models.tuning import choose_kernels, choose_precision
 from specdec.pairing import DrafterName, split_drafter
@@ -23,8 +23,8 @@ def verifier_path(config: Config) -> str:
 
 
 def drafter_path(config: Config) -> str | None:
-    path = config.drafter.path
-    return None if not path or path.lower() == "none" else _trained(path, "drafter")
+    path = config.drafter.named
+    return path and _trained(path, "drafter")
 
 
 def drafter(config: Config) -> DrafterName:
@@ -43,13 +43,20 @@ def drafter_precision(config: Config) -> str:
     return choose_precision(config.drafter_precision, choose_kernels(device), device, for_drafter=True)
 
 
+def experiment_behind(path: str) -> str | None:
+    """The experiment of ours that leaves its model at `path`, if any."""
+    match Path(path).parts:
+        case ("outputs", experiment, "model") if (CONF / "experiment" / f"{experiment}.yaml").exists():
+            return experiment
+    return None
+
+
 def _trained(path: str, role: str) -> str:
-    model = Path(split_drafter(path)[0] or path)
-    match model.parts:
-        case ("outputs", experiment, "model") if not model.exists():
-            raise SpecDecError(
-                f"There is no {role} in {path}. Train it with `{PROGRAM} experiment={experiment}`, or set {role}.path."
-            )
+    model = str(split_drafter(path)[0] or path)
+    if (experiment := experiment_behind(model)) and not Path(model).exists():
+        raise SpecDecError(
+            f"There is no {role} in {model}. Train it with `{PROGRAM} experiment={experiment}`, or set {role}.path."
+        )
     return path
 
 
@@ -61,7 +68,7 @@ def load_decoder(config: Config, with_drafter: bool = True) -> Decoder:
     log.info(
         "Loaded %s%s on %s, with %s kernels",
         verifier,
-        f" and the drafter {config.drafter.function.get('_target_', guesser)}" if guesser else "",
+        f" and the drafter {(config.drafter.function or {}).get('_target_', guesser)}" if guesser else "",
         decoder.engine.verifier.device,
         decoder.kernels,
     )

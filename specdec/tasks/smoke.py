@@ -14,10 +14,11 @@ from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError
 from specdec.installation import PROGRAM
 from specdec.storage.cache import cached
+from specdec.tasks.corpora import SPLITS
+from specdec.tasks.inputs import experiment_behind
 
 log = logging.getLogger(__name__)
 
-_SPLITS = ("train", "valid", "test")
 _LINES = 200
 
 
@@ -37,14 +38,13 @@ def stand_ins(config: Config) -> Config:
 
 def _model(path: str | None) -> str | None:
     """An earlier stage's smoke model for its real one, and a tiny BART for a name on the Hugging Face Hub."""
-    match Path(path or "").parts:
-        case ("outputs", experiment, "model"):
-            folder = Path("outputs", "smoke", experiment, "model")
-            if not folder.exists():
-                raise SpecDecError(
-                    f"There is no model in {folder}. Train it with `{PROGRAM} experiment={experiment} debug=smoke`."
-                )
-            return str(folder)
+    if experiment := experiment_behind(path or ""):
+        folder = Path("outputs", "smoke", experiment, "model")
+        if not folder.exists():
+            raise SpecDecError(
+                f"There is no model in {folder}. Train it with `{PROGRAM} experiment={experiment} debug=smoke`."
+            )
+        return str(folder)
     if path and re.fullmatch(r"[\w-]+/[\w.-]+", path) and not Path(path).parent.exists():
         log.info("A tiny random BART stands in for %s", path)
         return str(cached("smoke", Path(__file__), _write_bart))
@@ -55,13 +55,13 @@ def _generated_text(data: DataConfig) -> DataConfig:
     sides = {"src": data.source, "tgt": data.target}
 
     def write(folder: Path) -> None:
-        for split in _SPLITS:
+        for split in SPLITS:
             for ours, theirs in sides.items():
                 with (toy_root() / "toy" / f"{split}.{ours}").open("rb") as lines:
                     (folder / f"{split}.{theirs}").write_bytes(b"".join(islice(lines, _LINES)))
 
     folder = cached("smoke", [toy_root().name, sides, _LINES], write).absolute()
-    train, valid, test = (getattr(data, split) or str(folder / split) for split in _SPLITS)
+    train, valid, test = (getattr(data, split) or str(folder / split) for split in SPLITS)
     return replace(data, train=train, valid=valid, test=test)
 
 

@@ -30,7 +30,7 @@ from specdec.tasks.distill import distilled_pairs, output_settings
 from specdec.tasks.prepare import training_pairs, vocabulary
 from specdec.tracking import log_model
 from specdec.training.drafter import DrafterModule
-from specdec.training.fitting import check_schedule, fit, make_trainer
+from specdec.training.fitting import check_trainer, fit, make_trainer
 from specdec.training.inheritance import inherit
 from specdec.training.module import Seq2SeqModule, Validation
 from specdec.training.optimisation import accumulation
@@ -53,7 +53,7 @@ _SHAPING_SELECTION = ("validation.num_beams", "validation.keep_best", "evaluatio
 
 def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float] | None:
     """Returns the model's validation scores, on the first rank."""
-    check_schedule(config.trainer, config.checkpoint_every)
+    check_trainer(config.trainer, config.checkpoint_every)
     if _is_drafter(config) or config.verifier.path:
         inputs.verifier_path(config)
     return launch(config, _train, make_logger=make_logger)
@@ -124,8 +124,6 @@ def _with_accumulation(config: Config, ranks: Ranks) -> Config:
     """`config` with the batches that these ranks need for `optimisation.tokens_per_update`."""
     per_update, accumulated = config.optimisation.tokens_per_update, config.trainer.get("accumulate_grad_batches")
     tokens = config.data.batch_tokens
-    if tokens < 1:
-        raise SpecDecError(f"data.batch_tokens must be at least 1, not {tokens}.")
     if per_update is not None:
         if accumulated is not None:
             raise SpecDecError(

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -24,18 +25,35 @@ log = logging.getLogger(__name__)
 
 # Lightning's advice that does not apply: the DataModule resumes its own stream, and batches need no workers.
 _ADVICE = r".*(does not have many workers|LeafSpec|exists and is not empty|sync_dist=True|have no logger|Timer|srun)"
+_COUNTS = {  # the least that each may be
+    **dict.fromkeys(("max_steps", "val_check_interval", "accumulate_grad_batches", "checkpoint_every"), 1),
+    **dict.fromkeys(("log_every_n_steps", "num_sanity_val_steps"), 0),
+}
 
 
-def check_schedule(options: dict[str, Any], checkpoint_every: int) -> None:
-    counts = {f"trainer.{key}": options.get(key) for key in ("val_check_interval", "accumulate_grad_batches")}
-    counts = {key: value for key, value in counts.items() if value is not None}
-    for key, value in (
-        {"trainer.max_steps": options.get("max_steps"), "checkpoint_every": checkpoint_every} | counts
-    ).items():
-        if type(value) is not int or value < 1:
-            raise SpecDecError(f"{key} must be a whole number of at least 1, not {value!r}.")
+def check_trainer(options: dict[str, Any], checkpoint_every: int) -> None:
+    """Refuse before any work what Lightning would trip over later."""
+    if options.get("max_steps") is None:
+        raise SpecDecError("Training needs trainer.max_steps. Set it, or choose an experiment that trains.")
+    given = {f"trainer.{key}": value for key, value in options.items()} | {"checkpoint_every": checkpoint_every}
+    for key, value in given.items():
+        least = _COUNTS.get(key.removeprefix("trainer."))
+        if value is not None and least is not None and (type(value) is not int or value < least):
+            raise SpecDecError(f"{key} must be a whole number of at least {least}, not {value!r}.")
+    if options.get("max_time") is not None:
+        seconds_in(options["max_time"])
+    if not isinstance(options.get("profiler") or "", str):
+        raise SpecDecError("trainer.profiler must be simple, advanced or pytorch.")
     if options.get("strategy") not in (None, "auto", "ddp"):
         raise SpecDecError("Several ranks always train by DDP. Leave trainer.strategy out.")
+
+
+def seconds_in(max_time: object) -> int:
+    parts = re.fullmatch(r"(\d+):(\d+):(\d+):(\d+)", str(max_time))
+    seconds = sum(int(n) * unit for n, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)) if parts else 0
+    if not seconds:
+        raise SpecDecError(f"trainer.max_time must be DD:HH:MM:SS, as in 00:00:30:00, not {max_time!r}.")
+    return seconds
 
 
 def make_trainer(

@@ -3,8 +3,10 @@ import signal
 import time
 
 import pytest
+import torch
 
 from specdec.cluster import launch as module
+from specdec.cluster import placement
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
@@ -75,3 +77,9 @@ def test_a_folder_that_another_node_does_not_see_is_refused(tmp_path, monkeypatc
     with pytest.raises(SpecDecError, match="Put output_dir on a file system"):
         Ranks(size=2).require_shared(tmp_path, "output_dir")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_single_rank_trains_on_the_gpu_that_device_names(monkeypatch):
+    monkeypatch.setattr(placement, "find_device", torch.device)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    assert [placement.place(Config(device=name))[0].devices for name in ("cuda:1", "cuda", "cpu")] == [(1,), (0,), ()]

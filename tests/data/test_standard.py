@@ -8,14 +8,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import hydra
 import pytest
 from sacrebleu.dataset import DATASETS
 
+from specdec.cli import CONF
 from specdec.config.data import DataConfig
 from specdec.data import download, standard
 from specdec.data.corpus import MissingSplitError
 from specdec.data.standard import open_split, published
 from specdec.tasks import corpora
+from specdec.usage import options
 from tests.data import writers
 from tests.data.writers import PAIRS
 
@@ -63,7 +66,8 @@ def server(monkeypatch, tmp_path):
             monkeypatch.setenv(name, str(value))
         for name in ("SPECDEC_OFFLINE", "HF_HUB_OFFLINE"):
             monkeypatch.delenv(name, raising=False)
-        monkeypatch.setattr(standard, "_MULTI30K", server.url)
+        for host in ("_MULTI30K", "_JFLEG"):
+            monkeypatch.setattr(standard, host, server.url)
         for name, _ in standard._SACREBLEU_SPLITS.values():
             monkeypatch.setattr(DATASETS[name], "data", [f"{server.url}/{name}.tgz"])
         monkeypatch.setattr(download, "_PAUSES", (0, 0))
@@ -72,8 +76,8 @@ def server(monkeypatch, tmp_path):
         server.shutdown()
 
 
-def fetched(name=TRAIN, sides=SIDES, **options):
-    return list(open_split(name, sides, **options).pairs())
+def fetched(name=TRAIN, sides=SIDES, **more):
+    return list(open_split(name, sides, **more).pairs())
 
 
 def interrupt(server):
@@ -168,6 +172,29 @@ def test_a_split_with_a_bundled_stand_in_is_not_downloaded(server):
     with pytest.raises(MissingSplitError):
         corpora.split(DataConfig(test=name, samples={name: "news.en"}), "test")
     assert not server.starts
+
+
+def test_jfleg_comes_as_text(server):
+    for side, (_, texts) in zip(("src", "ref0"), writers.sides(PAIRS), strict=True):
+        server.files[f"/dev/dev.{side}"] = writers.lines(texts).encode()
+    assert fetched("jfleg/dev", ("src", "ref0")) == PAIRS
+
+
+def test_the_start_of_a_split_comes_from_the_whole(server, monkeypatch):
+    monkeypatch.setitem(standard._STARTS, "wmt14-en-de/first2.jsonl", (TRAIN, 2))
+    assert fetched("wmt14-en-de/first2.jsonl") == PAIRS[:2]
+
+
+@pytest.mark.parametrize("experiment", options([CONF], "experiment"))
+def test_every_split_of_every_experiment_can_be_had_with_no_data_root(experiment):
+    with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
+        config = hydra.compose("config", [f"experiment={experiment}"])
+    data = config.data
+    names = [name for name in (data.train, data.valid, data.test) if name and not data.toy]
+    names += [] if data.train else [pattern.rpartition(".")[0] for pattern in config.adapt.sources]
+    assert [
+        name for name in names if not (name in standard._STARTS or published(name, (data.source, data.target)))
+    ] == []
 
 
 def test_multi30k_comes_as_gzipped_text(server):

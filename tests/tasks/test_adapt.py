@@ -76,6 +76,21 @@ def test_the_clock_ends_training_and_the_states_keep_to_their_budget(capsys, ada
     assert provenance(tmp_path)["updates"] >= 1
 
 
+def test_an_experiment_finds_its_drafter_from_another_output_dir(capsys, adapt, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    commands.succeed(capsys, *adapt, "trainer.max_steps=1", "output_dir=null")
+    elsewhere = commands.succeed(capsys, *adapt, "task=evaluate", "data.limit=2", "evaluation.systems=[specdec]")
+    assert "the drafter outputs/adapt/model" in elsewhere.stderr
+    assert "ready to load" in commands.run(capsys, *adapt, "task=export", "output_dir=null").error
+
+
+def test_sources_that_are_not_there_come_from_the_training_split(capsys, adapt, tmp_path):
+    corpus = ["input=null", "adapt.sources=[absent/*.en]", f"data.root={commands.pair()}", "trainer.max_steps=1"]
+    assert "No file matches" in commands.run(capsys, *adapt, *corpus).error
+    commands.succeed(capsys, *adapt, *corpus, "data.train=test", "data.source=src", "data.target=tgt")
+    assert provenance(tmp_path)["states"]["sources"] >= commands.EXAMPLES - 1
+
+
 def test_a_decoder_only_verifier_gets_a_drafter(capsys, adapt, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.models.test_gpt2.VOCAB", 90)
     gpt2(tmp_path / "gpt2")

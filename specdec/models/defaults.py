@@ -1,0 +1,10 @@
+"""The settings of `generate` that a checkpoint may choose. The command line reads these before it imports PyTorch."""
+
+DEFAULTS = (
+    "max_new_tokens",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "repetition_penalty",
+    "length_penalty",
+    "early_stopping",
+)

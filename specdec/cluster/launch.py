@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -33,6 +34,9 @@ T = TypeVar("T")
 _TIMEOUT = timedelta(minutes=30)  # for all ranks to arrive, and for a step of training
 _PATIENCE = timedelta(days=7)  # for a rank that is tokenising or decoding; one that dies closes its connections
 _GRACE_SECONDS = 20  # for a process to notice by itself that another has failed
+# A gloo thread needs the GIL to free the last exchange's tensors. In PyTorch 2.6 a group's destructor holds the GIL
+# while it waits for that thread, so the thread must be let go first.
+_SETTLING_SECONDS = 0.25
 
 
 def launch(config: Config, work: Callable[..., T], **own: Any) -> T:
@@ -80,6 +84,7 @@ def _join(config: Config, work: Callable[..., T], ranks: Ranks, address: str, **
         ) from error
     finally:
         if distributed.is_initialized():
+            time.sleep(_SETTLING_SECONDS)
             distributed.destroy_process_group()
 
 

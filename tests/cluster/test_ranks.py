@@ -83,3 +83,13 @@ def test_a_single_rank_trains_on_the_gpu_that_device_names(monkeypatch):
     monkeypatch.setattr(placement, "find_device", torch.device)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert [placement.place(Config(device=name))[0].devices for name in ("cuda:1", "cuda", "cpu")] == [(1,), (0,), ()]
+
+
+def exchange(config, ranks):
+    return len(ranks.gather(list(range(1000))))
+
+
+def test_ranks_that_part_right_after_an_exchange_do_not_hang(tmp_path):
+    code = "from tests.cluster.test_ranks import *; print([launch(on(2), exchange) for _ in range(3)], file=sys.stderr)"
+    with started(tmp_path, "-c", f"import sys; {code}") as process:
+        assert ended(process) == (0, "[2, 2, 2]\n")

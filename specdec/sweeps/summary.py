@@ -24,7 +24,7 @@ def summarise(jobs: list[Job], folder: Path) -> None:
             *(_value(job, key) for key in keys),
             *(f"{job.figures[name]:.2f}" if name in job.figures else "" for name in names),
             "" if job.seconds is None else f"{job.seconds:.0f}",
-            "failed" if job.error else "done",
+            "stopped" if job.seconds is None else "failed" if job.error else "done",
         ]
         for job in jobs
     ]

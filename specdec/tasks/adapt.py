@@ -144,6 +144,8 @@ def _generate(config: Config, texts: list[str], folder: Path, seconds: float) ->
     decoder = load(inputs.verifier_path(config), device=config.device, precision=inputs.drafter_precision(config))
     store = StateStore(folder, decoder.engine.verifier.architecture.width)
     settings = decoder.engine.settings(config.decoding | {"truncate": True, "block_size": 0, "batch_size": None})
+    if not store.summary.finished:
+        log.info("The verifier decodes the sources, for at most %.0f s", max(seconds - store.summary.seconds, 0))
     sources = _encoded(decoder, settings, texts, config.adapt.recombined, config.seed)
     harvest(decoder.engine, settings, sources, store, seconds, config.adapt.disk_gigabytes * 1e9)
     summary = store.summary

@@ -78,7 +78,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
 
 
 class SaveLast(Callback):
-    """Keeps the one checkpoint that the same command resumes from, and saves it before giving way to SIGTERM.
+    """Keeps the one checkpoint that the same command resumes from, and saves it before giving way to a signal.
 
     A checkpoint stands for a whole number of updates, with their validation done. Everything else follows from that
     number, so it can be taken before any batch, and resumed with the batches of an update spread over other ranks.
@@ -87,7 +87,7 @@ class SaveLast(Callback):
     def __init__(self, file: Path, every: int) -> None:
         self.file, self.every = file, every
         self._saved = 0
-        self._terminated = False
+        self._signal: signal.Signals | None = None
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each start, as a cluster's time limits are
@@ -103,16 +103,23 @@ class SaveLast(Callback):
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         # Lightning's handler saves nothing, and starts a collective wherever the signal finds one rank.
-        # It puts the process's own handler back when training ends.
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_terminated", True))
+        # It puts the process's own handlers back when training ends.
+        for kind in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(kind, self._note)
+
+    def _note(self, number: int, _: object) -> None:
+        if number == self._signal == signal.SIGINT:  # a second Ctrl-C does not wait
+            raise KeyboardInterrupt
+        self._signal = self._signal or signal.Signals(number)
 
     def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        stop = trainer.strategy.reduce_boolean_decision(self._terminated, all=False)
+        stop = trainer.strategy.reduce_boolean_decision(self._signal is not None, all=False)
         if stop or trainer.global_step % self.every == 0:
             self._save(trainer)
         if stop:
-            log.warning("Stopped by SIGTERM after update %s. The same command goes on.", f"{trainer.global_step:,}")
-            raise SystemExit(128 + signal.SIGTERM)
+            cause = self._signal or signal.SIGTERM  # or else another rank had the signal
+            log.warning("Stopped by %s after update %s. The same command goes on.", cause.name, f"{self._saved:,}")
+            raise SystemExit(128 + cause)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer)

@@ -19,24 +19,35 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("batch", [8, 11], ids=["just-validated", "inside-an-update"])
-def test_sigterm_saves_first_and_the_run_goes_on_as_if_never_stopped(folder, monkeypatch, batch):
+@pytest.mark.parametrize(("batch", "kind"), [(8, signal.SIGTERM), (11, signal.SIGINT)], ids=["validated", "mid-update"])
+def test_a_signal_saves_first_and_the_run_goes_on_as_if_never_stopped(folder, monkeypatch, batch, kind):
     step, calls, out = Seq2SeqModule.training_step, iter(range(1, 100)), folder / f"after-{batch}"
 
     def signalled(module, examples):
         if next(calls) == batch:
-            signal.raise_signal(signal.SIGTERM)
+            signal.raise_signal(kind)
         return step(module, examples)
 
     monkeypatch.setattr(Seq2SeqModule, "training_step", signalled)
-    handler = signal.getsignal(signal.SIGTERM)
-    assert refusal(folder, *DRAFTER, *LONGER, f"output_dir={out}") == 128 + signal.SIGTERM
+    handler = signal.getsignal(kind)
+    assert refusal(folder, *DRAFTER, *LONGER, f"output_dir={out}") == 128 + kind
     assert checkpoint(out)["global_step"] == batch // 2
     run(folder, *DRAFTER, *LONGER, f"output_dir={out}")
     assert_same_training(out, folder / "whole")
-    assert signal.getsignal(signal.SIGTERM) == handler
+    assert signal.getsignal(kind) == handler
     for name in ("train/loss", "train/learning_rate", "valid/tokens_per_round"):
         assert logged(out, name) == logged(folder / "whole", name)
+
+
+def test_a_second_ctrl_c_does_not_wait(tmp_path, monkeypatch):
+    def twice(*_):
+        signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)
+        pytest.fail("It went on.")
+
+    monkeypatch.setattr(Seq2SeqModule, "training_step", twice)
+    handler = signal.getsignal(signal.SIGINT)
+    assert refusal(tmp_path, *VERIFIER) and signal.getsignal(signal.SIGINT) == handler
 
 
 def test_a_time_limit_is_for_each_start(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from specdec import __version__
 from specdec.arguments import CommandLine, quoted
 from specdec.config import Config, flatten
-from specdec.console import flush_results, log_to_stderr
+from specdec.console import flush_results, forgive_encoding, log_to_stderr
 from specdec.errors import SpecDecError, unknown
 from specdec.installation import CONF, missing_extra
 from specdec.overrides import settle
@@ -40,6 +40,7 @@ def main() -> None:
     # Hydra prints its own account of an error unless told to let it through.
     os.environ["HYDRA_FULL_ERROR"] = "1"
     log_to_stderr(logging.INFO)
+    forgive_encoding()
 
     def run(composed: DictConfig) -> None:
         with _plain_exits(line):  # here too, or Hydra would print a line of its own first

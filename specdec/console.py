@@ -1,5 +1,6 @@
 """Logs and progress. Both go to standard error, which leaves standard output to results."""
 
+import io
 import logging
 import os
 import sys
@@ -27,6 +28,12 @@ def log_to_stderr(level: int) -> None:
     logger.handlers, logger.propagate = [_Handler()], False
     logger.setLevel(level)
     logging.raiseExceptions = False  # or a library whose own log is on a full disk prints a traceback for each line
+
+
+def forgive_encoding() -> None:
+    """Tables hold β and ×, which a narrow locale lacks. Decoded text is not affected: it goes out as UTF-8 bytes."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
 
 
 def flush_results() -> None:

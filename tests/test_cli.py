@@ -1,3 +1,4 @@
+import os
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,13 @@ def test_paths_work_as_typed(name, capsys, tmp_path):
     arguments = [f"verifier.path={folder}/verifier", f"drafter.path={folder}/drafter", "decoding.max_new_tokens=12"]
     succeed(capsys, *arguments, f"input={folder}/test.src", f"output={folder}/{name}.txt")
     assert (folder / f"{name}.txt").read_bytes() == (folder / "test.tgt").read_bytes()
+
+
+def test_a_locale_that_has_only_ascii_loses_no_result(tmp_path):
+    narrow = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert "Experiments" in program(RUN, "--help", env=narrow).stdout
+    assert program(RUN, "-m", *on_pair(tmp_path), "data.limit=2", env=narrow).returncode == 0
+    assert "SpecDec relaxed ?=5" in (tmp_path / "0/stdout.txt").read_text()
 
 
 def test_a_prefix_keeps_its_spaces_and_punctuation(capsys):

@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+from specdec.console import forgive_encoding
 from specdec.errors import SpecDecError
 from specdec.storage.files import writing
 from specdec.tasks.dispatch import run_task
@@ -24,6 +25,7 @@ def main() -> None:
     try:
         with writing(results), results.open("wb") as file:
             os.dup2(file.fileno(), 1)
+        forgive_encoding()
         tell(figures=run_task(config))
     except KeyboardInterrupt:
         sys.exit(130)

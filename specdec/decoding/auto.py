@@ -11,9 +11,9 @@ from operator import mul
 
 import torch
 
-from specdec.decoding.acceptance import Acceptance
 from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.base import Drafter, Drafting
+from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
 from specdec.decoding.row import Draft, Row, Verdict
 from specdec.decoding.rules import Strict
@@ -21,33 +21,6 @@ from specdec.decoding.rules import Strict
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
 _PROBE_SHARE = 0.01  # of the time, spent on trying a drafter that has not been paying
 _PROBE_SIZE = 2
-_DOUBT = 0.2  # the share of the measured overhead that each probe forgets
-_MEMORY = 0.97  # the weight that a round's timing keeps in the next
-
-
-class Experience:
-    """What a decoder has learned of its drafter, kept from call to call. It steers only the speed."""
-
-    def __init__(self) -> None:
-        self.acceptance = Acceptance()
-        self.credit = 0.0  # seconds saved up for the next probe
-        self.costs: dict[tuple[int, int, int], tuple[list[float], list[float]]] = {}  # by rows, block and threads
-        self._spent = self._expected = 0.0
-
-    @property
-    def overhead(self) -> float:
-        """Real drafting time over that of the drafter's bare passes: its encoder, catching up, choosing tokens."""
-        return self._spent / self._expected if self._expected else 1.0
-
-    def time_drafting(self, spent: float, expected: float) -> None:
-        if not self._expected:  # start from a plausible history, which the first round's encoder cannot swamp
-            self._spent, self._expected = 12 * expected, 10 * expected
-        spent = min(spent, 3 * expected + self._spent / 4)  # one stall of the machine must not end drafting
-        self._spent, self._expected = _MEMORY * self._spent + spent, _MEMORY * self._expected + expected
-
-    def doubt_timing(self) -> None:
-        """While nothing is drafted nothing is timed, so a slow spell would otherwise be believed for good."""
-        self._spent += _DOUBT * (self._expected - self._spent)
 
 
 class AutoBlocks:
@@ -61,6 +34,7 @@ class AutoBlocks:
         self._rate = 0.0
         self._guess = self._shown = Draft([])  # the last draft, and the part of it that was verified
         self._resumed = False
+        self._timed: tuple[float, float] | None = None  # when this round's verifying began, and what it should take
 
     @cached_property
     def _drafting(self) -> Drafting:
@@ -86,14 +60,15 @@ class AutoBlocks:
         if any(sizes):
             begun = time.perf_counter()
             self._guess = self._drafting.draft(rows, sizes, self._go_on if self._by_confidence else None)
+            self._shown = self._trimmed(self._guess) if self._by_confidence else self._guess
             spent = time.perf_counter() - begun
             if not size:
                 experience.credit -= 0 if free else spent
                 experience.doubt_timing()
             elif (bare := drafting[self._guess.width]) and not self._resumed:  # catching up is not typical
                 # A device is still at work when the host is done.
-                experience.time_drafting(max(spent, bare) if self.job.on_device else spent, bare)
-            self._shown = self._trimmed(self._guess) if self._by_confidence else self._guess
+                experience.drafting.record(max(spent, bare) if self.job.on_device else spent, bare)
+                self._timed = None if self.job.on_device else (begun + spent, verifying[self._shown.width])
         self._resumed = not size
         self._resting = None if most else (len(rows), _PROBE_SHARE * verifying[0])
         return self._shown
@@ -101,6 +76,9 @@ class AutoBlocks:
     def learn(self, verdicts: list[Verdict]) -> None:
         if self._resting:
             return
+        if self._timed:
+            (begun, expected), self._timed = self._timed, None
+            self.experience.verifying.record(time.perf_counter() - begun, expected)
         guess = self._guess
         for index, (block, (kept, token)) in enumerate(zip(guess.blocks, verdicts, strict=True)):
             # The verifier's own token also judges the first drafted token that it was not shown.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from specdec.decoding.auto import AutoBlocks, Experience
+from specdec.decoding.auto import AutoBlocks
 from specdec.decoding.beam import run_beams
 from specdec.decoding.blocks import Blocks, FixedBlocks
 from specdec.decoding.constraints import Constraints
@@ -16,6 +16,7 @@ from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.spec import BlockDrafter
+from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
 from specdec.decoding.loop import keeping_states, run_rounds, run_unverified
 from specdec.decoding.row import Row

@@ -1,4 +1,4 @@
-"""The automatic block size, against stated costs and a clock that only the drafter moves."""
+"""The automatic block size, against stated costs and a clock that only the two models move."""
 
 import itertools
 import types
@@ -9,6 +9,7 @@ from specdec.decoding import auto
 from specdec.decoding.costs import PassCost
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.row import Draft
+from specdec.decoding.runner import Verifier
 from tests import tiny
 
 LENGTH = 60
@@ -20,7 +21,8 @@ class Machine:
     """A verifier pass takes a second for up to `free` tokens, and in proportion beyond."""
 
     def __init__(self, free):
-        self.free = free
+        self.free, self.now = free, 0.0
+        self.slowness = 1  # since the costs were measured
 
     def seconds(self, rows, width):
         return max(1.0, rows * width / self.free)
@@ -33,7 +35,8 @@ class Stepper:
 
     block_size, largest_block = 4, 16
 
-    def __init__(self, outputs, step):
+    def __init__(self, outputs, step, machine):
+        self.machine = machine
         self.outputs, self.step, self.right, self.confidence, self.now = outputs, step, True, 0.95, 0.0
 
     def begin(self, job):
@@ -44,7 +47,7 @@ class Stepper:
 
     def draft(self, rows, sizes, go_on=None):
         for width in range(1, max(sizes) + 1):
-            self.now += self.step
+            self.now += self.step * self.machine.slowness
             rests = [self.outputs[tuple(row.source)][len(row.tokens) :] for row in rows]
             blocks = [rest[: min(width, size)] for rest, size in zip(rests, sizes, strict=True)]
             blocks = blocks if self.right else [[int(token == 0) for token in block] for block in blocks]
@@ -62,10 +65,17 @@ def outputs():
 @pytest.fixture
 def setup(outputs, monkeypatch):
     def make(free=8, step=0.1):
-        drafter = Stepper(outputs, step)
+        machine, score = Machine(free), Verifier.score
+        drafter = Stepper(outputs, step, machine)
         engine = tiny.engine(drafter=drafter)
-        engine.cost = Machine(free)
-        monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: drafter.now))
+        engine.cost = machine
+
+        def timed(verifier, rows, draft):
+            machine.now += machine.slowness * machine.seconds(len(rows), draft.width + 1)
+            return score(verifier, rows, draft)
+
+        monkeypatch.setattr(Verifier, "score", timed)
+        monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: drafter.now + machine.now))
         return engine, drafter
 
     return make
@@ -114,9 +124,18 @@ def test_a_stall_of_the_machine_does_not_end_drafting(setup, monkeypatch):
 def test_a_slow_spell_is_not_believed_for_good(setup):
     engine, _ = setup()
     for _ in range(100):
-        engine._experience[False].time_drafting(15.0, 1.0)
+        engine._experience[False].drafting.record(15.0, 1.0)
     run(engine, SOURCES[:24])
     assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
+
+
+def test_a_machine_that_slows_down_goes_on_drafting(setup):
+    engine, _ = setup(step=0.3)
+    run(engine, SOURCES[:8])
+    before = run(engine, SOURCES[:4])
+    engine.cost.slowness = 5
+    run(engine, SOURCES[:4])
+    assert max(before.rounds, run(engine, SOURCES[:4]).rounds) < 4 * LENGTH / 3
 
 
 def test_nothing_is_drafted_when_the_batch_already_fills_the_machine(setup):

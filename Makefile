@@ -1,4 +1,4 @@
-# Every target builds .venv first if it is missing or older than pyproject.toml. ARGS is passed on to the program.
+# A target that needs .venv builds it first if it is missing or older than pyproject.toml. ARGS is passed on.
 PYTHON ?= python3
 TORCH ?= 2.13.0
 BIN := .venv/bin
@@ -103,10 +103,11 @@ wheel: $(READY) ## Build the wheel, in dist/
 	rm -f dist/specdec-*.whl
 	$(BIN)/pip wheel $(QUIETLY) --no-deps --wheel-dir dist .
 
-check-wheel: $(DEV) wheel ## Install the wheel in a fresh environment, and run the README's examples from it
+check-wheel: ## Install the wheel in a fresh environment, and run the README's examples from it
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call environment,$$fresh) && \
-	$$fresh/bin/pip install $(QUIETLY) dist/specdec-*.whl && \
-	SPECDEC_INSTALLED=$$fresh $(BIN)/pytest tests/manual/test_examples.py $(ARGS)
+	$$fresh/bin/pip wheel $(QUIETLY) --no-deps --wheel-dir $$fresh . && \
+	$$fresh/bin/pip install $(QUIETLY) $$fresh/specdec-*.whl pytest && \
+	SPECDEC_INSTALLED=$$fresh OMP_NUM_THREADS=1 $$fresh/bin/pytest tests/manual/test_examples.py $(ARGS)
 
 bench: .venv/with-bench ## Time specdec beside transformers and CTranslate2
 	$(BIN)/python -m benchmarks.compare $(ARGS)

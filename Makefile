@@ -6,6 +6,7 @@ RUN := $(BIN)/python run.py
 READY := .venv/ready
 DEV := .venv/with-dev
 QUIETLY := --quiet --disable-pip-version-check
+BUILD_WHEEL := pip wheel $(QUIETLY) --no-deps . --wheel-dir
 RECIPES := wmt14_ende wmt14_deen wmt16_enro wmt16_roen cnndm xsum
 
 .DEFAULT_GOAL := help
@@ -19,6 +20,9 @@ install: $(DEV) ## Build .venv, with the tools for development
 
 # Makes the environment $(1). On Linux PyPI's torch brings gigabytes of CUDA, so a machine with no GPU gets the CPU build.
 define environment
+$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit(sys.argv[1])' \
+	'specdec needs Python 3.11 to 3.13. Name one, as in: make demo PYTHON=python3.12' && \
+echo "Installing PyTorch and specdec into $(1), which takes a few minutes" >&2 && \
 $(PYTHON) -m venv $(1) && index= && \
 if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 \
 	&& ! $(1)/bin/pip index versions torch 2>/dev/null | grep -qF '$(TORCH)+cpu'; then \
@@ -28,9 +32,6 @@ $(1)/bin/pip install $(QUIETLY) 'torch==$(TORCH)' $$index
 endef
 
 $(READY): pyproject.toml
-	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit(sys.argv[1])' \
-		'specdec needs Python 3.11 to 3.13. Name one, as in: make demo PYTHON=python3.12'
-	@echo 'Installing PyTorch and specdec into .venv, which takes a few minutes' >&2
 	@$(call environment,.venv)
 	@$(BIN)/pip install $(QUIETLY) --editable .
 	@touch $@
@@ -101,11 +102,11 @@ lint: $(DEV) ## Run ruff and mypy
 
 wheel: $(READY) ## Build the wheel, in dist/
 	rm -f dist/specdec-*.whl
-	$(BIN)/pip wheel $(QUIETLY) --no-deps --wheel-dir dist .
+	$(BIN)/$(BUILD_WHEEL) dist
 
 check-wheel: ## Install the wheel in a fresh environment, and run the README's examples from it
 	@fresh=$$(mktemp -d) && trap 'rm -rf "$$fresh"' EXIT && $(call environment,$$fresh) && \
-	$$fresh/bin/pip wheel $(QUIETLY) --no-deps --wheel-dir $$fresh . && \
+	$$fresh/bin/$(BUILD_WHEEL) $$fresh && \
 	$$fresh/bin/pip install $(QUIETLY) $$fresh/specdec-*.whl pytest && \
 	SPECDEC_INSTALLED=$$fresh OMP_NUM_THREADS=1 $$fresh/bin/pytest tests/manual/test_examples.py $(ARGS)
 

@@ -42,10 +42,11 @@ def test_the_demo_downloads_no_cuda_without_a_gpu(tmp_path, system, gpu, offered
     assert "torch==" in torch and ("whl/cpu" in torch) == cpu_index and package.endswith("--editable .")
 
 
-def test_a_python_out_of_range_is_named_before_anything_is_installed(tmp_path):
+@pytest.mark.parametrize("target", ["demo", "check-wheel"])
+def test_a_python_out_of_range_is_named_before_anything_is_installed(tmp_path, target):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 14, 0)")
     script(tmp_path / "bin/python3", f'PYTHONPATH={tmp_path} exec {sys.executable} "$@"')
-    assert "needs Python 3.11 to 3.13" in make(tmp_path, "demo").stderr
+    assert "needs Python 3.11 to 3.13" in make(tmp_path, target).stderr
     assert not (tmp_path / ".venv").exists()
 
 

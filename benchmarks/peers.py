@@ -9,7 +9,7 @@ import transformers
 
 from specdec.decoder import Decoder
 from specdec.decoding.row import until_eos
-from specdec.models.locating import locate
+from specdec.models.io.locating import locate
 from specdec.storage.cache import cached
 
 System = Callable[[Sequence[list[int]]], list[list[int]]]

@@ -9,7 +9,7 @@ from statistics import median
 from benchmarks import peers
 from benchmarks.workloads import Workload, parser_for, run
 from specdec.evaluation.tables import print_table
-from specdec.models.locating import locate
+from specdec.models.io.locating import locate
 
 _REPORT = """
 import re, os

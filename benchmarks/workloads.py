@@ -22,7 +22,7 @@ from specdec.decoder import Decoder
 from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.report import describe
-from specdec.models.locating import model_files
+from specdec.models.io.locating import model_files
 from specdec.storage.cache import cached
 
 log = logging.getLogger("specdec.benchmarks")

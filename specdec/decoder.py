@@ -14,8 +14,8 @@ from specdec.decoding.engine import Engine
 from specdec.decoding.row import FinishReason, Row
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
+from specdec.models.backends.selection import choose_kernels, choose_precision, tune
 from specdec.models.devices import find_device
-from specdec.models.tuning import choose_kernels, choose_precision, tune
 from specdec.pairing import DrafterName, read_drafter
 from specdec.pretrained import read_verifier
 from specdec.sources import Source, SourceReader

@@ -11,9 +11,9 @@ from specdec.decoding.drafters.function import FunctionDrafter, Guess
 from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
 from specdec.decoding.engine import drafter_for
 from specdec.errors import SpecDecError
-from specdec.models.locating import locate
-from specdec.models.state_drafter import StateStepper
-from specdec.models.state_folder import holds_state_drafter, read_state_drafter
+from specdec.models.drafters.states import StateStepper
+from specdec.models.io.locating import locate
+from specdec.models.io.state_folder import holds_state_drafter, read_state_drafter
 from specdec.models.transformer import Transformer
 from specdec.pretrained import Pretrained, read_model
 

@@ -11,12 +11,12 @@ from specdec.data.fairseq_tokenizers import Gpt2Tokenizer, SubwordTokenizer, num
 from specdec.data.huggingface_tokenizers import AutomaticTokenizer
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
-from specdec.models import fairseq, hub
-from specdec.models.checkpoint import Checkpoint
-from specdec.models.folder import MODEL_TYPE, model_type, read_folder
-from specdec.models.huggingface import read_huggingface
-from specdec.models.locating import locate
-from specdec.models.state_folder import holds_state_drafter
+from specdec.models.io import fairseq, hub
+from specdec.models.io.checkpoint import Checkpoint
+from specdec.models.io.folder import MODEL_TYPE, model_type, read_folder
+from specdec.models.io.huggingface import read_huggingface
+from specdec.models.io.locating import locate
+from specdec.models.io.state_folder import holds_state_drafter
 from specdec.models.transformer import Transformer
 
 _GPT2 = "openai-community/gpt2"

@@ -10,7 +10,7 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import GenerationConfig
+from specdec.models.io.checkpoint import GenerationConfig
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from specdec.errors import SpecDecError
-from specdec.models.native import build
-from specdec.models.tuning import choose_kernels
+from specdec.models.backends.native import build
+from specdec.models.backends.selection import choose_kernels
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 

@@ -10,7 +10,7 @@ import transformers
 
 import specdec
 from specdec.decoding.row import Row
-from specdec.models.locating import locate
+from specdec.models.io.locating import locate
 from tests import commands, tiny
 
 TEXTS = ["the dog sees a bird", "a red boat follows the old cook near a horse", "a child"]

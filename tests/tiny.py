@@ -11,8 +11,8 @@ from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
 from specdec.decoding.engine import Engine, drafter_for
 from specdec.decoding.row import Draft, until_eos
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import GenerationConfig, build
-from specdec.models.state_drafter import KINDS, Shape
+from specdec.models.drafters.states import KINDS, Shape
+from specdec.models.io.checkpoint import GenerationConfig, build
 
 VOCAB = 37
 EOS, MASK = 2, 3

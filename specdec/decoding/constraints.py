@@ -10,7 +10,7 @@ from torch import Tensor
 
 from specdec.decoding.row import Row
 from specdec.decoding.settings import Settings
-from specdec.models.checkpoint import GenerationConfig
+from specdec.models.io.checkpoint import GenerationConfig
 
 
 class Constraints:

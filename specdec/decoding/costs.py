@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specdec.models.cache import Cache
+from specdec.models.kv_cache import Cache
 from specdec.models.transformer import Decoding, Transformer
 
 Pass = Callable[[], Tensor]

@@ -24,8 +24,8 @@ from specdec.decoding.rules import OnDevice, Relaxed, Rule, Strict
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.checkpoint import GenerationConfig, Network
 from specdec.models.devices import full_precision
+from specdec.models.io.checkpoint import GenerationConfig, Network
 from specdec.models.transformer import Transformer
 
 log = logging.getLogger(__name__)

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from specdec.decoding.job import Job
 from specdec.decoding.row import UNREAD, Draft, Row
-from specdec.models.cache import Cache
 from specdec.models.devices import upload
+from specdec.models.kv_cache import Cache
 from specdec.models.transformer import EncoderDecoder, Transformer
 
 _ENCODER_TOKENS = 2048  # encoded at once: enough to fill the machine, and little padding or scratch memory

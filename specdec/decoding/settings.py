@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from specdec.errors import SpecDecError, unknown
 
 if TYPE_CHECKING:  # the command line reads these names before it imports PyTorch
-    from specdec.models.checkpoint import GenerationConfig
+    from specdec.models.io.checkpoint import GenerationConfig
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
-from specdec.models.cache import Cache
 from specdec.models.devices import upload, upload_rows
+from specdec.models.kv_cache import Cache
 from specdec.models.layers import make_norm
 from specdec.models.positions import AbsolutePositions, RelativeBias
 from specdec.models.stack import Stack

@@ -22,9 +22,9 @@ from specdec.decoder import Decoder, load
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.evaluation.payoff import measure_payoff
-from specdec.models.locating import model_files
-from specdec.models.state_drafter import KINDS, Shape
-from specdec.models.state_folder import write_state_drafter
+from specdec.models.drafters.states import KINDS, Shape
+from specdec.models.io.locating import model_files
+from specdec.models.io.state_folder import write_state_drafter
 from specdec.models.transformer import Transformer
 from specdec.pretrained import read_verifier
 from specdec.storage.cache import digest

@@ -21,7 +21,7 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.defaults import DEFAULTS
-from specdec.models.locating import model_files
+from specdec.models.io.locating import model_files
 from specdec.storage.cache import cache_root, cached, digest
 from specdec.storage.files import ensure_writable, replacing
 from specdec.storage.records import read_record, write_record

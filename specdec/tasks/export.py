@@ -6,10 +6,10 @@ from specdec.config import Config
 from specdec.config.training import ExportConfig
 from specdec.data.tokenizers import read_tokenizer
 from specdec.errors import SpecDecError, unknown
-from specdec.models.folder import MODEL_TYPE, model_type, write_folder
-from specdec.models.huggingface import write_huggingface
-from specdec.models.locating import locate
-from specdec.models.state_folder import holds_state_drafter
+from specdec.models.io.folder import MODEL_TYPE, model_type, write_folder
+from specdec.models.io.huggingface import write_huggingface
+from specdec.models.io.locating import locate
+from specdec.models.io.state_folder import holds_state_drafter
 from specdec.pairing import check_pair, split_drafter
 from specdec.pretrained import read_model
 from specdec.storage.records import read_json

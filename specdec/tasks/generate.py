@@ -16,7 +16,7 @@ from specdec.decoder import Decoder
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.evaluation.trace import print_trace
-from specdec.models.locating import model_files
+from specdec.models.io.locating import model_files
 from specdec.pairing import split_drafter
 from specdec.storage.cache import digest
 from specdec.storage.files import ensure_writable

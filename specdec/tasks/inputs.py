@@ -9,8 +9,8 @@ from specdec.config import Config
 from specdec.decoder import Decoder, load
 from specdec.errors import SpecDecError
 from specdec.installation import CONF, PROGRAM
+from specdec.models.backends.selection import choose_kernels, choose_precision
 from specdec.models.devices import find_device
-from specdec.models.tuning import choose_kernels, choose_precision
 from specdec.pairing import DrafterName, split_drafter
 
 log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
-from specdec.models.locating import locate
+from specdec.models.io.locating import locate
 from specdec.pretrained import read_model
 from specdec.tasks import corpora, inputs
 

@@ -19,10 +19,10 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, build
-from specdec.models.folder import read_folder, write_folder
-from specdec.models.locating import model_files
-from specdec.models.spec_drafter import SpecDrafter
+from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, build
+from specdec.models.io.folder import read_folder, write_folder
+from specdec.models.io.locating import model_files
 from specdec.pretrained import read_verifier
 from specdec.storage.cache import cache_root, digest
 from specdec.tasks import corpora, inputs

@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
 from specdec.config.adapt import AdaptConfig
 from specdec.console import progress
 from specdec.data.states import StateBatch, StateStore
-from specdec.models.state_drafter import BlockwiseHeads, StateReader, StateStepper
+from specdec.models.drafters.states import BlockwiseHeads, StateReader, StateStepper
 from specdec.models.transformer import Transformer
 from specdec.training.muon import MuonAdamW
 from specdec.training.optimisation import Clipping

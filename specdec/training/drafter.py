@@ -8,8 +8,8 @@ from specdec.data.batching import Batch
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
 from specdec.evaluation.rounds import acceptance_by_position, tokens_per_round
-from specdec.models.checkpoint import GenerationConfig
-from specdec.models.spec_drafter import SpecDrafter
+from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.transformer import Transformer
 from specdec.training.glancing import Blocks, draw_prefix_lengths, glance, mask_blocks
 from specdec.training.module import Decoded, Seq2SeqModule, Validation

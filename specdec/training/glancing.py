@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specdec.models.spec_drafter import Layout
+from specdec.models.drafters.spec import Layout
 
 
 class Blocks(NamedTuple):

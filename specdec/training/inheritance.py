@@ -3,7 +3,7 @@
 import torch
 
 from specdec.errors import SpecDecError, unknown
-from specdec.models.spec_drafter import SpecDrafter
+from specdec.models.drafters.spec import SpecDrafter
 from specdec.models.transformer import Transformer
 
 _ENCODER = ("embedding", "encoder.")

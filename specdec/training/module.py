@@ -17,7 +17,7 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.engine import Engine
 from specdec.decoding.row import Row
 from specdec.errors import SpecDecError
-from specdec.models.checkpoint import Network
+from specdec.models.io.checkpoint import Network
 from specdec.storage.records import write_record
 from specdec.tracking import log_table
 from specdec.training.optimisation import Clipping, learning_rate, make_optimiser

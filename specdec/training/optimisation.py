@@ -7,7 +7,7 @@ from lightning import LightningModule
 from torch import Tensor, nn
 
 from specdec.config.training import OptimisationConfig
-from specdec.models.checkpoint import Network
+from specdec.models.io.checkpoint import Network
 from specdec.training.muon import MuonAdamW
 
 _INITIAL_RATE = 1e-7

@@ -14,7 +14,7 @@ from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from specdec.errors import SpecDecError
-from specdec.models.pickles import fields, read_pickle
+from specdec.models.io.pickles import fields, read_pickle
 from specdec.storage.files import ensure_writable, remove_leftovers, replacing
 from specdec.storage.records import check_version, differences, read_record, write_record
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from lightning import Callback, LightningModule, Trainer
 
-from specdec.models.checkpoint import Checkpoint
-from specdec.models.folder import FORMAT_VERSION, read_folder
+from specdec.models.io.checkpoint import Checkpoint
+from specdec.models.io.folder import FORMAT_VERSION, read_folder
 from specdec.storage.records import read_record
 
 

@@ -8,7 +8,7 @@ from specdec.data.batching import Batch
 from specdec.decoding.engine import Engine
 from specdec.errors import unknown
 from specdec.evaluation.scores import METRICS
-from specdec.models.checkpoint import GenerationConfig
+from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.transformer import Transformer
 from specdec.training.module import Decoded, Seq2SeqModule, Validation
 

@@ -9,7 +9,7 @@ from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.loop import batches
 from specdec.decoding.row import Row
-from specdec.models.tuning import tune
+from specdec.models.backends.selection import tune
 from tests import tiny
 from tests.tiny import EOS
 

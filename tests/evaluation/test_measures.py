@@ -10,7 +10,7 @@ from specdec.decoding.engine import drafter_for
 from specdec.evaluation import phases, timing
 from specdec.evaluation.memory import peak_bytes, weight_bytes
 from specdec.evaluation.systems import System
-from specdec.models.tuning import tune
+from specdec.models.backends.selection import tune
 from tests import tiny
 
 CPU = torch.device("cpu")

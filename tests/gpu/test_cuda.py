@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import specdec
-from specdec.models.tuning import tune
+from specdec.models.backends.selection import tune
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(

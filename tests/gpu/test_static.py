@@ -13,10 +13,10 @@ from specdec.decoding.device_constraints import constrain
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.row import UNREAD, Draft, Row
 from specdec.decoding.settings import Settings
-from specdec.models.checkpoint import GenerationConfig
-from specdec.models.graphs import GraphedStack, rung
+from specdec.models.backends.cuda_graphs import GraphedStack, rung
+from specdec.models.backends.selection import graphed, tune
+from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.stack import Inputs
-from specdec.models.tuning import graphed, tune
 from tests import tiny
 from tests.tiny import EOS, VOCAB
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import specdec
-from specdec.models.locating import locate
+from specdec.models.io.locating import locate
 from tests.commands import read
 from tests.manual.pages import README, ROOT, blocks
 

@@ -16,8 +16,8 @@ from omegaconf import OmegaConf
 
 import specdec
 from specdec import SpecDecError
-from specdec.models.folder import write_folder
-from specdec.models.locating import model_files
+from specdec.models.io.folder import write_folder
+from specdec.models.io.locating import model_files
 from specdec.pretrained import read_model
 from tests import tiny
 

@@ -8,7 +8,7 @@ import transformers
 
 import specdec
 from specdec import SpecDecError
-from specdec.models.huggingface import write_huggingface
+from specdec.models.io.huggingface import write_huggingface
 from specdec.pretrained import read_model
 from tests import tiny
 from tests.models import relatives

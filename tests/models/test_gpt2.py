@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import specdec
-from specdec.models.locating import locate
+from specdec.models.io.locating import locate
 from tests import tiny
 from tests.tiny import EOS, VOCAB
 

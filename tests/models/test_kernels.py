@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from specdec.errors import SpecDecError
-from specdec.models import packed
-from specdec.models.native.linear import Arena, NativeLinear
-from specdec.models.tuning import choose_kernels, tune
-from specdec.models.weight_formats import narrowest_exact
+from specdec.models.backends import packed
+from specdec.models.backends.native.linear import Arena, NativeLinear
+from specdec.models.backends.selection import choose_kernels, tune
+from specdec.models.backends.weight_formats import narrowest_exact
 from tests import tiny
 from tests.tiny import MASK
 

@@ -9,7 +9,7 @@ import transformers
 
 import specdec
 from specdec import SpecDecError
-from specdec.models.folder import write_folder
+from specdec.models.io.folder import write_folder
 from specdec.pretrained import read_model
 from tests import tiny
 from tests.models import relatives

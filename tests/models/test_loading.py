@@ -16,9 +16,9 @@ from huggingface_hub import constants, hf_hub_download
 import specdec
 from specdec import SpecDecError
 from specdec.data.fairseq_tokenizers import SubwordTokenizer
-from specdec.models.checkpoint import GenerationConfig
-from specdec.models.folder import write_folder
-from specdec.models.locating import locate
+from specdec.models.io.checkpoint import GenerationConfig
+from specdec.models.io.folder import write_folder
+from specdec.models.io.locating import locate
 from tests import tiny
 from tests.damage import TRIALS, damaged, garbled
 

@@ -5,8 +5,8 @@ from specdec.config.data import DataConfig
 from specdec.data.prepared import Prepared
 from specdec.data.tokenizers import EOS, UNKNOWN
 from specdec.errors import SpecDecError
-from specdec.models.checkpoint import GenerationConfig
-from specdec.models.folder import write_folder
+from specdec.models.io.checkpoint import GenerationConfig
+from specdec.models.io.folder import write_folder
 from specdec.tasks import corpora, prepare
 from tests import tiny
 from tests.data import writers

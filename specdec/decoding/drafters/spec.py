@@ -9,7 +9,7 @@ from specdec.decoding.job import Job
 from specdec.decoding.row import UNREAD, Draft, Row, until_eos
 from specdec.decoding.rules import best_tokens
 from specdec.decoding.runner import known, readable, seats_for
-from specdec.models.spec_drafter import SpecDrafter
+from specdec.models.drafters.spec import SpecDrafter
 
 _TYPICAL_PREFIX = 10
 

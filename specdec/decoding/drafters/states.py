@@ -9,8 +9,8 @@ from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
 from specdec.decoding.row import Draft, Row, States
 from specdec.decoding.runner import Seats, last_of, within_capacity
-from specdec.models.cache import Cache
-from specdec.models.state_drafter import BlockwiseHeads, StateStepper
+from specdec.models.drafters.states import BlockwiseHeads, StateStepper
+from specdec.models.kv_cache import Cache
 from specdec.models.transformer import Transformer
 
 

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
 from specdec.models.defaults import DEFAULTS
 from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5
 from specdec.models.families.weights import Renamer
+from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
 from specdec.storage.files import replacing
 from specdec.storage.records import read_json
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
-from specdec.models.pickles import fields, read_pickle
-from specdec.models.spec_drafter import SpecDrafter
+from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.io.pickles import fields, read_pickle
 from specdec.models.transformer import Transformer
 
 Network = Transformer | SpecDrafter

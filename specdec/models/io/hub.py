@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from specdec.errors import SpecDecError
-from specdec.models.folder import MODEL_TYPE, model_type
-from specdec.models.huggingface import WEIGHT_FILES, check_family, shards
+from specdec.models.io.folder import MODEL_TYPE, model_type
+from specdec.models.io.huggingface import WEIGHT_FILES, check_family, shards
 from specdec.storage.cache import cache_root, digest
 from specdec.storage.records import read_json, read_record, write_record
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from specdec.models.architecture import ACTIVATIONS
-from specdec.models.cache import Cache
+from specdec.models.backends.native.build import library
+from specdec.models.backends.native.linear import LinearStruct, NativeLinear, address
+from specdec.models.kv_cache import Cache
 from specdec.models.layers import Attention, FeedForward
-from specdec.models.native.build import library
-from specdec.models.native.linear import LinearStruct, NativeLinear, address
 from specdec.models.stack import BaseStack, Stack, rows_per_source
 
 

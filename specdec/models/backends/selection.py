@@ -10,16 +10,16 @@ import torch
 from torch import nn
 
 from specdec.errors import SpecDecError, unknown
-from specdec.models import packed
+from specdec.models.backends import packed
+from specdec.models.backends.cuda_graphs import CudaCapture, GraphedStack, Step
+from specdec.models.backends.half import guarded_half
+from specdec.models.backends.native.build import UnavailableError, library
+from specdec.models.backends.native.linear import Arena, NativeLinear
+from specdec.models.backends.native.stack import NativeStack
+from specdec.models.backends.weight_formats import narrowest_exact
 from specdec.models.devices import fast_bfloat16
-from specdec.models.graphs import CudaCapture, GraphedStack, Step
-from specdec.models.half import guarded_half
-from specdec.models.native.build import UnavailableError, library
-from specdec.models.native.linear import Arena, NativeLinear
-from specdec.models.native.stack import NativeStack
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, EncoderDecoder
-from specdec.models.weight_formats import narrowest_exact
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from specdec.errors import SpecDecError
-from specdec.models.checkpoint import read_weights
-from specdec.models.folder import model_type, write_model
-from specdec.models.state_drafter import KINDS, BlockwiseHeads, Shape, StateReader, StateStepper
+from specdec.models.drafters.states import KINDS, BlockwiseHeads, Shape, StateReader, StateStepper
+from specdec.models.io.checkpoint import read_weights
+from specdec.models.io.folder import model_type, write_model
 from specdec.models.transformer import Transformer
 from specdec.storage.records import read_record
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint, GenerationConfig, assemble
 from specdec.models.families import bart
 from specdec.models.families.weights import Renamer, activation
-from specdec.models.pickles import fields, read_pickle
+from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, assemble
+from specdec.models.io.pickles import fields, read_pickle
 
 # A checkpoint holds no vocabulary. These are the usual names of the files beside it that do.
 DICTIONARIES = ("dict.txt", "dict.*.txt")

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
+from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
 from specdec.storage.files import replacing
 from specdec.storage.records import read_json, read_record, write_record
 

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 
 from specdec.errors import SpecDecError
-from specdec.models import fairseq, hub
-from specdec.models.huggingface import shards, weight_file
+from specdec.models.io import fairseq, hub
+from specdec.models.io.huggingface import shards, weight_file
 
 
 def locate(name: str | Path) -> Path:

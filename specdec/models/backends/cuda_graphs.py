@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from specdec.models.cache import Cache
 from specdec.models.devices import full_precision, upload
+from specdec.models.kv_cache import Cache
 from specdec.models.stack import BaseStack, Inputs, Stack, rows_per_source
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from torch.nn.functional import relu, rms_norm
 
 from specdec.errors import SpecDecError, unknown
 from specdec.models.architecture import Architecture
-from specdec.models.cache import Cache
+from specdec.models.kv_cache import Cache
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, Transformer
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from specdec.models.native.build import library
-from specdec.models.weight_formats import narrowest_exact, quantise
+from specdec.models.backends.native.build import library
+from specdec.models.backends.weight_formats import narrowest_exact, quantise
 
 _FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)  # in the order of linear.h
 _CHUNK = 64 << 20

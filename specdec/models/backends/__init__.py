@@ -1,0 +1,1 @@
+"""What makes a network fast for inference: native kernels, packed operators and CUDA graphs."""

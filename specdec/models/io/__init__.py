@@ -1,0 +1,1 @@
+"""Checkpoints in and out: the Hub, folders, and fairseq's files."""

@@ -8,8 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from specdec.data.lines import read_lines
-from specdec.data.toy import toy_root
+from specdec.data.corpora.toy import toy_root
+from specdec.data.formats.lines import read_lines
 from specdec.evaluation.tables import print_table
 
 

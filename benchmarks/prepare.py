@@ -17,7 +17,7 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.data.corpus import find_split
+from specdec.data.corpora.corpus import find_split
 
 CORPORA = ("ende-train", "wmt14-en-de/other-years")
 VALID = "wmt14-en-de/newstest2013"

@@ -15,9 +15,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specdec.console import log_to_stderr
-from specdec.data.corpus import MissingSplitError
-from specdec.data.lines import read_lines
-from specdec.data.standard import open_split
+from specdec.data.corpora.corpus import MissingSplitError
+from specdec.data.corpora.standard import open_split
+from specdec.data.formats.lines import read_lines
 from specdec.decoder import Decoder
 from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import provenance

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.decoding.engine import Engine
 from specdec.decoding.row import FinishReason, Row
 from specdec.decoding.settings import Settings

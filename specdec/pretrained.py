@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from specdec.data.dictionary import read_dictionary
-from specdec.data.fairseq_tokenizers import Gpt2Tokenizer, SubwordTokenizer, numbers_gpt2_tokens
-from specdec.data.huggingface_tokenizers import AutomaticTokenizer
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
+from specdec.data.tokenizers.dictionary import read_dictionary
+from specdec.data.tokenizers.fairseq import Gpt2Tokenizer, SubwordTokenizer, numbers_gpt2_tokens
+from specdec.data.tokenizers.huggingface import AutomaticTokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io import fairseq, hub
 from specdec.models.io.checkpoint import Checkpoint

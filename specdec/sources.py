@@ -5,8 +5,8 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from specdec.data.huggingface_tokenizers import AutomaticTokenizer
 from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers.huggingface import AutomaticTokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from lightning import LightningDataModule
 
 from specdec.data.batching import Batch, batch_stream
+from specdec.data.corpora.standard import open_split
 from specdec.data.prepared import Prepared, chunks, cut, joint_vocabulary, prepare
-from specdec.data.standard import open_split
 from specdec.data.tokenizers import Tokenizer
 from specdec.errors import unknown
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from rich.console import Console
 from rich.text import Text
 
-from specdec.data.lines import UNFINISHED
+from specdec.data.formats.lines import UNFINISHED
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.row import Row
 

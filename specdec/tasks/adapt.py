@@ -13,8 +13,8 @@ from lightning.pytorch.loggers import Logger
 
 from specdec.cluster.placement import place
 from specdec.config import Config
-from specdec.data.corpus import MissingSplitError
-from specdec.data.lines import read_lines
+from specdec.data.corpora.corpus import MissingSplitError
+from specdec.data.formats.lines import read_lines
 from specdec.data.prepared import chunks
 from specdec.data.recombination import InMemory, recombine
 from specdec.data.states import StateStore

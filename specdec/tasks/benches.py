@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
-from specdec.data.bpe import unsegment
-from specdec.data.corpus import MissingSplitError
-from specdec.data.lines import read_lines
+from specdec.data.corpora.corpus import MissingSplitError
+from specdec.data.formats.lines import read_lines
+from specdec.data.tokenizers.bpe import unsegment
 from specdec.decoder import Decoder
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.bench import Bench

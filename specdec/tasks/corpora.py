@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from specdec.config.data import DataConfig
-from specdec.data.corpus import JoinedTargets, MissingSplitError
+from specdec.data.corpora.corpus import JoinedTargets, MissingSplitError
+from specdec.data.corpora.standard import corpora_folder, open_split, published
+from specdec.data.corpora.toy import toy_root
 from specdec.data.formats.base import Split
-from specdec.data.standard import corpora_folder, open_split, published
-from specdec.data.toy import toy_root
 from specdec.errors import SpecDecError, unknown
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.console import progress
-from specdec.data.lines import one_line
+from specdec.data.formats.lines import one_line
 from specdec.data.prepared import Pair, Prepared, chunks, write_prepared
 from specdec.data.recombination import recombine
 from specdec.data.tokenizers import Tokenizer

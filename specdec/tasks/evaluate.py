@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
-from specdec.data.lines import one_line
+from specdec.data.formats.lines import one_line
 from specdec.errors import SpecDecError
 from specdec.evaluation.bench import Bench, Figures, Outcome
 from specdec.evaluation.page import Shown, render

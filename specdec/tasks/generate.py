@@ -9,7 +9,7 @@ from typing import cast
 
 from specdec.config import Config
 from specdec.console import progress
-from specdec.data.lines import arriving_lines, one_line, open_binary, read_lines
+from specdec.data.formats.lines import arriving_lines, one_line, open_binary, read_lines
 from specdec.data.prepared import chunks
 from specdec.data.resumable import ResumableOutput
 from specdec.decoder import Decoder

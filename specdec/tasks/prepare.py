@@ -2,9 +2,9 @@
 
 from specdec.config import Config
 from specdec.config.data import DataConfig
-from specdec.data.fairseq_tokenizers import SubwordTokenizer
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
+from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io.locating import locate
 from specdec.pretrained import read_model

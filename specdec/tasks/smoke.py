@@ -10,7 +10,7 @@ import torch
 
 from specdec.config import Config
 from specdec.config.data import DataConfig
-from specdec.data.toy import toy_root
+from specdec.data.corpora.toy import toy_root
 from specdec.errors import SpecDecError
 from specdec.installation import PROGRAM
 from specdec.storage.cache import cached

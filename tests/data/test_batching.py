@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from specdec.data.batching import batch_stream, epoch_batches
-from specdec.data.corpus import find_split
+from specdec.data.corpora.corpus import find_split
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare, write_prepared
 from specdec.data.tokenizers import EOS, PAD
 

@@ -1,6 +1,6 @@
 import pytest
 
-from specdec.data.corpus import MissingSplitError, find_split
+from specdec.data.corpora.corpus import MissingSplitError, find_split
 from specdec.errors import SpecDecError
 from tests.data import writers
 from tests.data.writers import FORMATS, PAIRS, files_in, read, save

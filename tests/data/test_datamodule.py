@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from specdec.cli import CONF
+from specdec.data.corpora.standard import published
 from specdec.data.datamodule import WMT, CnnDailyMail, Example, ParallelText, XSum
-from specdec.data.standard import published
 from specdec.data.tokenizers import EOS
 from specdec.errors import SpecDecError
 from tests.data import writers

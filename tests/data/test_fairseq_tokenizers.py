@@ -10,10 +10,10 @@ import unicodedata
 import pytest
 
 from specdec import SpecDecError
-from specdec.data.bpe import Codes
-from specdec.data.dictionary import read_dictionary
-from specdec.data.fairseq_tokenizers import MANIFEST, SubwordTokenizer
 from specdec.data.tokenizers import read_tokenizer
+from specdec.data.tokenizers.bpe import Codes
+from specdec.data.tokenizers.dictionary import read_dictionary
+from specdec.data.tokenizers.fairseq import MANIFEST, SubwordTokenizer
 
 CODES = {
     "0.1": "é </w>\nt </w>\nc a\nf é</w>\nca t</w>\n",

@@ -6,8 +6,8 @@ import unicodedata
 
 import pytest
 
+from specdec.data.formats.lines import MAX_LINE_LENGTH
 from specdec.data.formats.markup import MAX_NESTING
-from specdec.data.lines import MAX_LINE_LENGTH
 from specdec.errors import SpecDecError
 from tests.data import writers
 from tests.data.writers import FORMATS, PAIRS, TEXT_FORMATS, files_in, lines, read, save, segments

@@ -11,8 +11,8 @@ import transformers
 from huggingface_hub import try_to_load_from_cache
 
 from specdec import SpecDecError
-from specdec.data.huggingface_tokenizers import AutomaticTokenizer, DirectTokenizer
 from specdec.data.tokenizers import read_tokenizer
+from specdec.data.tokenizers.huggingface import AutomaticTokenizer, DirectTokenizer
 
 REAL = ["google-t5/t5-small", "google-t5/t5-base", "google/flan-t5-small", "facebook/bart-large-cnn"]
 BITS = [" ", "  ", "\t", "\n", "\r\n", "\xa0", "\u200b", "\u3000", "\ufeff", "\x00", "\x85", "▁", "Ġ", "é", "e\u0301"]

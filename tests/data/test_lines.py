@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from specdec.data.lines import MAX_LINE_LENGTH, arriving_lines, one_line, read_lines
+from specdec.data.formats.lines import MAX_LINE_LENGTH, arriving_lines, one_line, read_lines
 from specdec.errors import SpecDecError
 
 

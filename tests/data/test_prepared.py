@@ -4,11 +4,11 @@ from typing import ClassVar
 import pytest
 
 from specdec.data import prepared
-from specdec.data.corpus import find_split
-from specdec.data.fairseq_tokenizers import SubwordTokenizer
+from specdec.data.corpora.corpus import find_split
+from specdec.data.corpora.toy import toy_root
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare, write_prepared
 from specdec.data.recombination import InMemory, recombine
-from specdec.data.toy import toy_root
+from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
 from tests.data import writers
 from tests.data.writers import PAIRS

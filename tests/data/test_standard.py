@@ -14,9 +14,9 @@ from sacrebleu.dataset import DATASETS
 
 from specdec.cli import CONF
 from specdec.config.data import DataConfig
-from specdec.data import download, standard
-from specdec.data.corpus import MissingSplitError
-from specdec.data.standard import open_split, published
+from specdec.data.corpora import download, standard
+from specdec.data.corpora.corpus import MissingSplitError
+from specdec.data.corpora.standard import open_split, published
 from specdec.tasks import corpora
 from specdec.usage import options
 from tests.data import writers

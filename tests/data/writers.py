@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 
-from specdec.data.corpus import find_split
+from specdec.data.corpora.corpus import find_split
 
 PAIRS = [
     ("The bridge reopens on Monday.", "Die Brücke öffnet am Montag wieder."),

@@ -15,7 +15,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import specdec
 from specdec import SpecDecError
-from specdec.data.fairseq_tokenizers import SubwordTokenizer
+from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.io.folder import write_folder
 from specdec.models.io.locating import locate

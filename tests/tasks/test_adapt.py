@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import specdec
+from specdec.data.corpora.toy import toy_root
 from specdec.data.states import Example, StateStore
-from specdec.data.toy import toy_root
 from specdec.training import adapting
 from tests import commands
 from tests.models.test_gpt2 import gpt2

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
 
 import specdec
-from specdec.data.toy import toy_root
+from specdec.data.corpora.toy import toy_root
 from specdec.training.drafter import DrafterModule
 from specdec.training.module import Seq2SeqModule
 from specdec.training.optimisation import accumulation

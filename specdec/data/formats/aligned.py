@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import repeat, zip_longest
 
 from specdec.data.formats.base import Split, TextPair
-from specdec.data.lines import read_lines
+from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from specdec.data.bpe import unsegment
-from specdec.data.dictionary import EOS, UNKNOWN, read_dictionary
 from specdec.data.formats.base import Split, TextPair
-from specdec.data.lines import MAX_LINE_LENGTH, open_binary, read_chunk
+from specdec.data.formats.lines import MAX_LINE_LENGTH, open_binary, read_chunk
+from specdec.data.tokenizers.bpe import unsegment
+from specdec.data.tokenizers.dictionary import EOS, UNKNOWN, read_dictionary
 from specdec.errors import SpecDecError
 
 _MAGIC = b"MMIDIDX\0\0"

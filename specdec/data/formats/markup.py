@@ -11,7 +11,7 @@ from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
 from specdec.data.formats.base import Split, TextPair
-from specdec.data.lines import MAX_LINE_LENGTH, clean, decoded, open_binary, read_chunk, too_long
+from specdec.data.formats.lines import MAX_LINE_LENGTH, clean, decoded, open_binary, read_chunk, too_long
 from specdec.errors import SpecDecError
 
 log = logging.getLogger(__name__)

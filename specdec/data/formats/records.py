@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from specdec.data.formats.base import Split, TextPair
-from specdec.data.lines import clean, open_binary, read_lines
+from specdec.data.formats.lines import clean, open_binary, read_lines
 from specdec.errors import SpecDecError
 
 _NEST = "translation"  # Hugging Face's translation corpora keep the languages in a field of this name

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from specdec.data.formats.base import Split, TextPair
+from specdec.data.formats.lines import read_lines
 from specdec.data.formats.markup import unwrapped
-from specdec.data.lines import read_lines
 from specdec.errors import SpecDecError
 
 _TAG = re.compile(r"<(/?)(seg|doc|srcset|refset|tstset)(\s[^<>]*+)?>", re.I)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from specdec.data.formats.base import Split, TextPair
-from specdec.data.lines import clean, read_lines
+from specdec.data.formats.lines import clean, read_lines
 
 _MARKER = "@highlight"
 _ENDINGS = (*".!?'`\")", "\u2019", "\u201d")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 
 from specdec.data.formats.base import Split, TextPair
-from specdec.data.lines import MAX_LINE_LENGTH, read_lines
+from specdec.data.formats.lines import MAX_LINE_LENGTH, read_lines
 from specdec.errors import SpecDecError
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 
 from specdec.data.formats.base import Split, TextPair
+from specdec.data.formats.lines import read_lines
 from specdec.data.formats.records import Parquet
-from specdec.data.lines import read_lines
 
 PROMPT_WORDS = 32
 _FEWEST_WORDS = 64

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from specdec.data.lines import read_lines
+from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")  # they come first, and are not in the file

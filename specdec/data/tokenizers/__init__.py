@@ -7,10 +7,10 @@ from typing import Protocol
 
 import sentencepiece
 
-from specdec.data.dictionary import BOS, EOS, PAD, UNKNOWN
-from specdec.data.fairseq_tokenizers import MANIFEST, read_manifest
-from specdec.data.huggingface_tokenizers import VOCABULARY_FILES, read_huggingface_tokenizer
-from specdec.data.lines import UNFINISHED
+from specdec.data.formats.lines import UNFINISHED
+from specdec.data.tokenizers.dictionary import BOS, EOS, PAD, UNKNOWN
+from specdec.data.tokenizers.fairseq import MANIFEST, read_manifest
+from specdec.data.tokenizers.huggingface import VOCABULARY_FILES, read_huggingface_tokenizer
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"

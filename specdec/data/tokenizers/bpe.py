@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tokenizers.models import BPE
 
-from specdec.data.lines import read_lines
+from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
 
 CONTINUES = "@@"  # ends every piece but a word's last

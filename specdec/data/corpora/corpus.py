@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from specdec.data.bpe import unsegment
 from specdec.data.formats.aligned import AlignedFiles
 from specdec.data.formats.base import Split, TextPair
 from specdec.data.formats.binarised import Binarised
@@ -16,6 +15,7 @@ from specdec.data.formats.sgml import Sgml
 from specdec.data.formats.stories import Stories
 from specdec.data.formats.table import Table
 from specdec.data.formats.wikitext import WikiText
+from specdec.data.tokenizers.bpe import unsegment
 from specdec.errors import SpecDecError
 
 _ONE_FILE: dict[str, type[Split]] = {

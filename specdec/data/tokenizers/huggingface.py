@@ -11,7 +11,7 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from specdec.data.lines import UNFINISHED
+from specdec.data.formats.lines import UNFINISHED
 from specdec.errors import SpecDecError, unknown
 from specdec.storage.cache import cached
 from specdec.storage.records import read_json

@@ -9,9 +9,9 @@ from typing import Any
 
 import tokenizers
 
-from specdec.data.bpe import CONTINUES, Codes, unsegment
-from specdec.data.dictionary import BOS, EOS, FILLER, SPECIALS, UNKNOWN, read_dictionary
-from specdec.data.lines import UNFINISHED
+from specdec.data.formats.lines import UNFINISHED
+from specdec.data.tokenizers.bpe import CONTINUES, Codes, unsegment
+from specdec.data.tokenizers.dictionary import BOS, EOS, FILLER, SPECIALS, UNKNOWN, read_dictionary
 from specdec.errors import SpecDecError
 from specdec.storage.cache import cached
 from specdec.storage.records import read_record, write_record

@@ -12,8 +12,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from specdec.data.corpus import MissingSplitError, find_split
-from specdec.data.download import DownloadError, download
+from specdec.data.corpora.corpus import MissingSplitError, find_split
+from specdec.data.corpora.download import DownloadError, download
 from specdec.data.formats.base import Split, TextPair
 from specdec.storage.cache import cache_root, unwritable_cache
 from specdec.storage.files import replacing

@@ -10,7 +10,7 @@ import urllib.request
 from pathlib import Path
 
 from specdec.console import progress
-from specdec.data.lines import GZIP_MARK
+from specdec.data.formats.lines import GZIP_MARK
 from specdec.errors import SpecDecError
 from specdec.storage.records import read_record, write_record
 

@@ -8,9 +8,9 @@ import torch
 
 import specdec
 from benchmarks.workloads import Workload, parser_for, print_setting, run
+from specdec.api.pretrained import read_model
 from specdec.evaluation.tables import print_table
 from specdec.models.transformer import Transformer
-from specdec.pretrained import read_model
 
 
 def best_seconds(work: Callable[[], object], repeats: int = 10) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from specdec.decoder import Decoder
+from specdec.api.decoder import Decoder
 from specdec.decoding.row import until_eos
 from specdec.models.io.locating import locate
 from specdec.storage.cache import cached

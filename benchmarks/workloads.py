@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 
+from specdec.api.decoder import Decoder
 from specdec.console import log_to_stderr
 from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.corpora.standard import open_split
 from specdec.data.formats.lines import read_lines
-from specdec.decoder import Decoder
 from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.report import describe

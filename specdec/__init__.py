@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from specdec.errors import SpecDecError
 
 if TYPE_CHECKING:
-    from specdec.decoder import Decoder, Generation, load
+    from specdec.api.decoder import Decoder, Generation, load
 
 __version__ = "1.0.0"
 __all__ = ["Decoder", "Generation", "SpecDecError", "load"]
@@ -14,7 +14,7 @@ __all__ = ["Decoder", "Generation", "SpecDecError", "load"]
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and the command line's help and argument errors do not need it.
     if name in __all__:
-        from specdec import decoder
+        from specdec.api import decoder
 
         return getattr(decoder, name)
     raise AttributeError(f"module 'specdec' has no attribute {name!r}")

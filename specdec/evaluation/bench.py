@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from specdec.api.decoder import Decoder
 from specdec.cluster.ranks import Ranks
-from specdec.decoder import Decoder
 from specdec.decoding.row import Row
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.rounds import tokens_per_round

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from lightning.pytorch.loggers import Logger
 
+from specdec.api.decoder import Decoder, load
+from specdec.api.pretrained import read_verifier
 from specdec.cluster.placement import place
 from specdec.config import Config
 from specdec.data.corpora.corpus import MissingSplitError
@@ -18,7 +20,6 @@ from specdec.data.formats.lines import read_lines
 from specdec.data.prepared import chunks
 from specdec.data.recombination import InMemory, recombine
 from specdec.data.states import StateStore
-from specdec.decoder import Decoder, load
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.evaluation.payoff import measure_payoff
@@ -26,7 +27,6 @@ from specdec.models.drafters.states import KINDS, Shape
 from specdec.models.io.locating import model_files
 from specdec.models.io.state_folder import write_state_drafter
 from specdec.models.transformer import Transformer
-from specdec.pretrained import read_verifier
 from specdec.storage.cache import digest
 from specdec.tasks import corpora, inputs
 from specdec.tracking import log_model

@@ -7,12 +7,12 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
+from specdec.api.decoder import Decoder
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.formats.lines import read_lines
 from specdec.data.tokenizers.bpe import unsegment
-from specdec.decoder import Decoder
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.bench import Bench
 from specdec.evaluation.scores import METRICS

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from specdec.api.pairing import check_pair, split_drafter
+from specdec.api.pretrained import read_model
 from specdec.config import Config
 from specdec.config.training import ExportConfig
 from specdec.data.tokenizers import read_tokenizer
@@ -10,8 +12,6 @@ from specdec.models.io.folder import MODEL_TYPE, model_type, write_folder
 from specdec.models.io.huggingface import write_huggingface
 from specdec.models.io.locating import locate
 from specdec.models.io.state_folder import holds_state_drafter
-from specdec.pairing import check_pair, split_drafter
-from specdec.pretrained import read_model
 from specdec.storage.records import read_json
 from specdec.tasks import inputs
 from specdec.training.resuming import BEST_FOLDER, MODEL_FOLDER, RECIPE_FILE

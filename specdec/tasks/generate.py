@@ -7,17 +7,17 @@ from io import BufferedIOBase
 from pathlib import Path
 from typing import cast
 
+from specdec.api.decoder import Decoder
+from specdec.api.pairing import split_drafter
 from specdec.config import Config
 from specdec.console import progress
 from specdec.data.formats.lines import arriving_lines, one_line, open_binary, read_lines
 from specdec.data.prepared import chunks
 from specdec.data.resumable import ResumableOutput
-from specdec.decoder import Decoder
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.evaluation.trace import print_trace
 from specdec.models.io.locating import model_files
-from specdec.pairing import split_drafter
 from specdec.storage.cache import digest
 from specdec.storage.files import ensure_writable
 from specdec.tasks import inputs

@@ -5,13 +5,13 @@ from pathlib import Path
 
 from hydra.utils import instantiate
 
+from specdec.api.decoder import Decoder, load
+from specdec.api.pairing import DrafterName, split_drafter
 from specdec.config import Config
-from specdec.decoder import Decoder, load
 from specdec.errors import SpecDecError
 from specdec.installation import CONF, PROGRAM
 from specdec.models.backends.selection import choose_kernels, choose_precision
 from specdec.models.devices import find_device
-from specdec.pairing import DrafterName, split_drafter
 
 log = logging.getLogger(__name__)
 

@@ -1,5 +1,6 @@
 """`task=prepare`: learn the vocabulary and tokenise the training split. Training does this itself when needed."""
 
+from specdec.api.pretrained import read_model
 from specdec.config import Config
 from specdec.config.data import DataConfig
 from specdec.data.prepared import Prepared, joint_vocabulary, prepare
@@ -7,7 +8,6 @@ from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io.locating import locate
-from specdec.pretrained import read_model
 from specdec.tasks import corpora, inputs
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from lightning.pytorch.loggers import Logger
 
+from specdec.api.pretrained import read_verifier
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
@@ -23,7 +24,6 @@ from specdec.models.drafters.spec import SpecDrafter
 from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, build
 from specdec.models.io.folder import read_folder, write_folder
 from specdec.models.io.locating import model_files
-from specdec.pretrained import read_verifier
 from specdec.storage.cache import cache_root, digest
 from specdec.tasks import corpora, inputs
 from specdec.tasks.distill import distilled_pairs, output_settings

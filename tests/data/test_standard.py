@@ -13,12 +13,12 @@ import pytest
 from sacrebleu.dataset import DATASETS
 
 from specdec.cli import CONF
+from specdec.cli.usage import options
 from specdec.config.data import DataConfig
 from specdec.data.corpora import download, standard
 from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.corpora.standard import open_split, published
 from specdec.tasks import corpora
-from specdec.usage import options
 from tests.data import writers
 from tests.data.writers import PAIRS
 

@@ -16,9 +16,9 @@ from omegaconf import OmegaConf
 
 import specdec
 from specdec import SpecDecError
+from specdec.api.pretrained import read_model
 from specdec.models.io.folder import write_folder
 from specdec.models.io.locating import model_files
-from specdec.pretrained import read_model
 from tests import tiny
 
 OPTIONS = {"arch": "bart_base", "encoder_attention_heads": 2, "decoder_attention_heads": 3, "activation_fn": "gelu"}

@@ -8,8 +8,8 @@ import transformers
 
 import specdec
 from specdec import SpecDecError
+from specdec.api.pretrained import read_model
 from specdec.models.io.huggingface import write_huggingface
-from specdec.pretrained import read_model
 from tests import tiny
 from tests.models import relatives
 

@@ -9,8 +9,8 @@ import transformers
 
 import specdec
 from specdec import SpecDecError
+from specdec.api.pretrained import read_model
 from specdec.models.io.folder import write_folder
-from specdec.pretrained import read_model
 from tests import tiny
 from tests.models import relatives
 

@@ -12,8 +12,8 @@ import pytest
 import submitit  # noqa: F401
 
 from specdec import cli
-from specdec.sweeps import jobs
-from specdec.usage import options
+from specdec.cli.sweeps import jobs
+from specdec.cli.usage import options
 from tests.commands import brief_training, on_pair, pair, read, run, succeed
 
 

@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import load_file
 
 import specdec
-from specdec.pretrained import read_model
+from specdec.api.pretrained import read_model
 from specdec.training.verifier import VerifierModule
 from tests import tiny
 from tests.runs import VERIFIER, refusal, run

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+from specdec.api.pairing import DrafterName, read_drafter
+from specdec.api.pretrained import read_verifier
+from specdec.api.sources import Source, SourceReader
 from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.decoding.engine import Engine
@@ -16,9 +19,6 @@ from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.backends.selection import choose_kernels, choose_precision, tune
 from specdec.models.devices import find_device
-from specdec.pairing import DrafterName, read_drafter
-from specdec.pretrained import read_verifier
-from specdec.sources import Source, SourceReader
 
 log = logging.getLogger(__name__)
 

@@ -18,16 +18,16 @@ from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
 
 from specdec import __version__
-from specdec.arguments import CommandLine, quoted
+from specdec.cli.arguments import CommandLine, quoted
+from specdec.cli.overrides import settle
+from specdec.cli.sweeps.jobs import Sweep, run_job
+from specdec.cli.usage import options, usage
 from specdec.config import Config, flatten
 from specdec.console import flush_results, forgive_encoding, log_to_stderr
 from specdec.errors import SpecDecError, unknown
 from specdec.installation import CONF, missing_extra
-from specdec.overrides import settle
 from specdec.storage.files import minding_space
-from specdec.sweeps.jobs import Sweep, run_job
 from specdec.tasks.dispatch import check, run_task
-from specdec.usage import options, usage
 
 ConfigStore.instance().store(name="schema", node=Config)
 

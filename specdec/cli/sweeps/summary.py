@@ -5,9 +5,9 @@ import math
 import re
 from pathlib import Path
 
+from specdec.cli.sweeps.jobs import Job
 from specdec.evaluation.plots import Panel, Point, save_plot
 from specdec.evaluation.tables import Table
-from specdec.sweeps.jobs import Job
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from specdec.api.pretrained import Pretrained, read_model
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
@@ -15,7 +16,6 @@ from specdec.models.drafters.states import StateStepper
 from specdec.models.io.locating import locate
 from specdec.models.io.state_folder import holds_state_drafter, read_state_drafter
 from specdec.models.transformer import Transformer
-from specdec.pretrained import Pretrained, read_model
 
 DrafterName = str | Path | Guess | None
 

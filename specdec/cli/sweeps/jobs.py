@@ -62,7 +62,7 @@ class Sweep:
         """Print and write the table and the plot, if any job has run. Returns an account of those that failed."""
         if self.folder is None or not (jobs := self.jobs()):
             return None
-        from specdec.sweeps.summary import summarise  # brings in Matplotlib
+        from specdec.cli.sweeps.summary import summarise  # brings in Matplotlib
 
         summarise(jobs, self.folder)
         failures = [f"\n  job {job.number}: {job.error}" for job in jobs if job.error]
@@ -111,7 +111,7 @@ def _in_a_process(config: Config, stdout: Path) -> dict[str, Any]:
     environment = dict(os.environ)
     if CHECKOUT:  # which need not be installed
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-P", "-m", "specdec.sweeps.worker"]
+    command = [sys.executable, "-P", "-m", "specdec.cli.sweeps.worker"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
         assert process.stdin is not None and process.stdout is not None
         try:

@@ -1,0 +1,1 @@
+"""The Python interface: `load`, the `Decoder` that it returns, and its results."""

@@ -1,0 +1,6 @@
+"""The command line, and its sweeps. No other code sees a DictConfig."""
+
+from specdec.cli.program import SweepStart, main
+from specdec.installation import CONF
+
+__all__ = ["CONF", "SweepStart", "main"]

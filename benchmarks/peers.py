@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from specdec.api.decoder import Decoder
-from specdec.decoding.row import until_eos
+from specdec.decoding.request import until_eos
 from specdec.models.io.locating import locate
 from specdec.storage.cache import cached
 

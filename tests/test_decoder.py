@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import specdec
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.models.io.locating import locate
 from tests import commands, tiny
 

@@ -9,7 +9,7 @@ from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
 from specdec.decoding.engine import Engine, drafter_for
-from specdec.decoding.row import Draft, until_eos
+from specdec.decoding.request import Draft, until_eos
 from specdec.models.architecture import Architecture
 from specdec.models.drafters.states import KINDS, Shape
 from specdec.models.io.checkpoint import GenerationConfig, build

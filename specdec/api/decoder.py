@@ -14,7 +14,7 @@ from specdec.api.sources import Source, SourceReader
 from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.decoding.engine import Engine
-from specdec.decoding.row import FinishReason, Row
+from specdec.decoding.request import FinishReason, Row
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.backends.selection import choose_kernels, choose_precision, tune

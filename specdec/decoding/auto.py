@@ -15,7 +15,7 @@ from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.base import Drafter, Drafting
 from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Row, Verdict
 from specdec.decoding.rules import Strict
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact

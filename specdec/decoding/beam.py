@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from specdec.decoding.job import Job
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.decoding.runner import prefill, seats_for
 from specdec.decoding.settings import Settings
 from specdec.models.transformer import Transformer

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from specdec.decoding.drafters.base import Drafting
-from specdec.decoding.row import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Row, Verdict
 
 
 class Blocks(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.decoding.settings import Settings
 from specdec.models.io.checkpoint import GenerationConfig
 

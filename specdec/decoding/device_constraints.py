@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.constraints import Constraints
-from specdec.decoding.row import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Row
 from specdec.models.devices import upload, upload_rows
 
 

@@ -19,7 +19,7 @@ from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
 from specdec.decoding.loop import keeping_states, run_rounds, run_unverified
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.decoding.rules import OnDevice, Relaxed, Rule, Strict
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.settings import Settings

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
-from specdec.decoding.row import Draft, Row
+from specdec.decoding.request import Draft, Row
 from specdec.decoding.rules import Rule, Strict
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from specdec.decoding.blocks import Blocks
 from specdec.decoding.drafters.base import Drafting
 from specdec.decoding.job import Job
-from specdec.decoding.row import Row, States
+from specdec.decoding.request import Row, States
 from specdec.decoding.runner import Verifier
 from specdec.models.transformer import Transformer
 

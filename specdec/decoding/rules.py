@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.row import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Row, Verdict
 
 
 class Rule(Protocol):

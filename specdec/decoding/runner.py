@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.job import Job
-from specdec.decoding.row import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Row
 from specdec.models.devices import upload
 from specdec.models.kv_cache import Cache
 from specdec.models.transformer import EncoderDecoder, Transformer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specdec.decoding.row import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Row, Verdict
 from specdec.models.devices import upload
 
 

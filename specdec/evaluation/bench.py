@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.api.decoder import Decoder
 from specdec.cluster.ranks import Ranks
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.scores import HEADLINE, METRICS, agreement

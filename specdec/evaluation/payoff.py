@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specdec.decoding.engine import Engine
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.systems import System
 from specdec.evaluation.tables import Table

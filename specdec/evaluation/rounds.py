@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from statistics import quantiles
 from typing import Any
 
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 
 _LENGTH_BINS = 5
 

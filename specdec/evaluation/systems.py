@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from specdec.decoding.engine import Engine
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
 

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from specdec.data.formats.lines import UNFINISHED
 from specdec.data.tokenizers import Tokenizer
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 
 Mark = Literal["accepted", "relaxed", "corrected", "added", "dropped"]
 

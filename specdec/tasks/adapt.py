@@ -31,8 +31,8 @@ from specdec.storage.cache import digest
 from specdec.tasks import corpora, inputs
 from specdec.tracking import log_model
 from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
+from specdec.training.collecting import harvest
 from specdec.training.fitting import check_trainer, fit, make_trainer, seconds_in
-from specdec.training.harvest import harvest
 from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import pytest
 from specdec.decoding import auto
 from specdec.decoding.costs import PassCost
 from specdec.decoding.engine import drafter_for
-from specdec.decoding.row import Draft
+from specdec.decoding.request import Draft
 from specdec.decoding.runner import Verifier
 from tests import tiny
 

@@ -7,7 +7,7 @@ from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.drafters.function import FunctionDrafter
 from specdec.decoding.engine import drafter_for
-from specdec.decoding.row import Row, States
+from specdec.decoding.request import Row, States
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from tests import tiny

@@ -8,7 +8,7 @@ import torch
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.loop import batches
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.models.backends.selection import tune
 from tests import tiny
 from tests.tiny import EOS

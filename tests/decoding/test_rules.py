@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from specdec.decoding.row import Draft, Row
+from specdec.decoding.request import Draft, Row
 from specdec.decoding.rules import Relaxed, Strict
 
 SCORES = torch.tensor([0.0, -0.5, -1.0, -4.0, -math.inf]).repeat(1, 4, 1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specdec.decoding.row import Row
+from specdec.decoding.request import Row
 from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length
 from specdec.evaluation.trace import print_trace, trace
 from tests import tiny

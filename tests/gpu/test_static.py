@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.row import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Row
 from specdec.decoding.settings import Settings
 from specdec.models.backends.cuda_graphs import GraphedStack, rung
 from specdec.models.backends.selection import graphed, tune

@@ -3,7 +3,7 @@
 from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row
+from specdec.decoding.request import Draft, Row
 from specdec.decoding.runner import Follower
 from specdec.models.transformer import Transformer
 

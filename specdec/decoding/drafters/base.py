@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.job import Job
-from specdec.decoding.row import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Row
 from specdec.decoding.rules import best_tokens
 
 GoOn = Callable[[Draft], bool]

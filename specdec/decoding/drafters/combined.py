@@ -5,7 +5,7 @@ from torch import Tensor
 from specdec.decoding.drafters.base import Drafter, Drafting, GoOn
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row
+from specdec.decoding.request import Draft, Row
 
 _PRIOR = 2.0  # tokens that the model is taken to get accepted, until a row has shown otherwise
 _MEMORY = 0.7  # the weight that a row's estimate keeps at each of the model's rounds

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from specdec.decoding.drafters.base import GoOn
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row, until_eos
+from specdec.decoding.request import Draft, Row, until_eos
 
 _LONGEST_MATCH = 10  # a longer match is no surer
 

@@ -6,7 +6,7 @@ from itertools import islice
 
 from specdec.decoding.drafters.base import GoOn
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row, until_eos
+from specdec.decoding.request import Draft, Row, until_eos
 from specdec.errors import SpecDecError
 
 Guess = Callable[[list[int], list[int], int], Iterable[int]]  # from the source, the output so far and a size

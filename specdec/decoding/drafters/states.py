@@ -7,7 +7,7 @@ from torch.nn.utils.rnn import pad_sequence
 from specdec.decoding.costs import Pass, PassCost, blank, blank_memory
 from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
-from specdec.decoding.row import Draft, Row, States
+from specdec.decoding.request import Draft, Row, States
 from specdec.decoding.runner import Seats, last_of, within_capacity
 from specdec.models.drafters.states import BlockwiseHeads, StateStepper
 from specdec.models.kv_cache import Cache

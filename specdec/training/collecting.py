@@ -9,7 +9,7 @@ import torch
 from specdec.console import progress
 from specdec.data.states import Example, StateStore
 from specdec.decoding.engine import Engine
-from specdec.decoding.row import Row, States
+from specdec.decoding.request import Row, States
 from specdec.decoding.settings import Settings
 
 _CHUNK_TOKENS = 16_384  # of sources, sorted and decoded together; also the most work that a kill can lose

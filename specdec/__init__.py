@@ -1,14 +1,18 @@
 """Speculative decoding for sequence-to-sequence models: the same output, sooner."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from specdec.errors import SpecDecError
+from specdec.moved import MovedModules
 
 if TYPE_CHECKING:
     from specdec.api.decoder import Decoder, Generation, load
 
 __version__ = "1.0.0"
 __all__ = ["Decoder", "Generation", "SpecDecError", "load"]
+
+sys.meta_path.insert(0, MovedModules())
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,7 @@ import pytest
 import transformers
 
 import specdec
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.models.io.locating import locate
 from tests import commands, tiny
 
@@ -90,7 +90,7 @@ def test_a_stream_never_yields_half_a_character(monkeypatch):
     [tokens] = decoder.tokenizer.encode([text])
 
     def rounds(*_):
-        row = Row([], len(tokens))
+        row = Request([], len(tokens))
         for token in tokens:
             row.extend([token], ())
             yield [row]

@@ -14,10 +14,10 @@ from specdec.api.sources import Source, SourceReader
 from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.decoding.engine import Engine
-from specdec.decoding.request import FinishReason, Row
+from specdec.decoding.request import FinishReason, Request
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.backends.selection import choose_kernels, choose_precision, tune
+from specdec.models.backends.selection import choose_kernels, choose_precision, for_inference
 from specdec.models.devices import find_device
 
 log = logging.getLogger(__name__)
@@ -53,7 +53,7 @@ class Decoder:
             raise SpecDecError("This model has no tokenizer, so it has no text to stream. Use generate.")
         return self._stream(self.engine.rows(self.encode([source], resolved), resolved), resolved, self.tokenizer)
 
-    def _stream(self, rows: list[Row], settings: Settings, tokenizer: Tokenizer) -> Iterator[str]:
+    def _stream(self, rows: list[Request], settings: Settings, tokenizer: Tokenizer) -> Iterator[str]:
         sent = 0
         for [row] in self.engine.rounds(rows, settings):
             text = tokenizer.decode(row.tokens) if row.finish_reason else tokenizer.settled(row.tokens)
@@ -64,7 +64,7 @@ class Decoder:
     def encode(self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()) -> list[list[int]]:
         return self._sources.encode(sources, settings, names)
 
-    def result(self, row: Row) -> Generation:
+    def result(self, row: Request) -> Generation:
         assert row.finish_reason is not None
         text = self.tokenizer.decode(row.tokens) if self.tokenizer else ""
         return Generation(text, row.tokens, row.finish_reason, row.rounds, row.drafted, row.accepted)
@@ -100,7 +100,7 @@ def load(
             "and writes tokenised text.",
             verifier,
         )
-    guesser = read_drafter(drafter, model, lambda small: tune(small, place, drafter_precision, kernels))
-    engine = Engine(tune(network, place, precision, kernels), model.checkpoint.generation, guesser)
+    guesser = read_drafter(drafter, model, lambda small: for_inference(small, place, drafter_precision, kernels))
+    engine = Engine(for_inference(network, place, precision, kernels), model.checkpoint.generation, guesser)
     engine.calibrate()
     return Decoder(engine, model.tokenizer, kernels)

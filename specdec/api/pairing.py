@@ -29,26 +29,26 @@ def split_drafter(drafter: DrafterName) -> tuple[str | Path | None, bool]:
     return drafter, False
 
 
-def read_drafter(drafter: DrafterName, verifier: Pretrained, tune: Callable[[Any], Any]) -> Drafter | None:
-    """`verifier` must not be tuned yet. `tune` makes a drafter's network fast."""
+def read_drafter(drafter: DrafterName, verifier: Pretrained, for_inference: Callable[[Any], Any]) -> Drafter | None:
+    """`verifier` must not be tuned yet. `for_inference` makes a drafter's network fast."""
     if callable(drafter):
         return FunctionDrafter(drafter)
     name, copies = split_drafter(drafter)
     if name is None:
         return CopyDrafter() if copies else None
-    model = _model_drafter(name, verifier, tune)
+    model = _model_drafter(name, verifier, for_inference)
     return CombinedDrafter(model) if copies else model
 
 
-def _model_drafter(name: str | Path, verifier: Pretrained, tune: Callable[[Any], Any]) -> Drafter:
+def _model_drafter(name: str | Path, verifier: Pretrained, for_inference: Callable[[Any], Any]) -> Drafter:
     path, network = locate(name), verifier.checkpoint.network
     assert isinstance(network, Transformer)
     if holds_state_drafter(path):
-        reader = tune(read_state_drafter(path, network))
+        reader = for_inference(read_state_drafter(path, network))
         return StateDrafter(reader, network) if isinstance(reader, StateStepper) else HeadsDrafter(reader)
     small = read_model(path, needs_dictionary=False)
     check_pair(verifier, small, name)
-    return drafter_for(tune(small.checkpoint.network))
+    return drafter_for(for_inference(small.checkpoint.network))
 
 
 def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path) -> None:

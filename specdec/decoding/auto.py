@@ -15,7 +15,7 @@ from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.base import Drafter, Drafting
 from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Request, Verdict
 from specdec.decoding.rules import Strict
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
@@ -40,7 +40,7 @@ class AutoBlocks:
     def _drafting(self) -> Drafting:
         return self.drafter.begin(self.job)
 
-    def draft(self, rows: list[Row]) -> Draft:
+    def draft(self, rows: list[Request]) -> Draft:
         experience = self.experience
         # Until the next probe nothing is learned, so the answer stands. A small model's step would feel the asking.
         if self._resting and self._resting[0] == len(rows) and experience.credit < 0:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from specdec.decoding.job import Job
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.decoding.runner import prefill, seats_for
 from specdec.decoding.settings import Settings
 from specdec.models.transformer import Transformer
@@ -22,7 +22,7 @@ class Hypothesis(NamedTuple):
 class _Search:
     """The beams of one source."""
 
-    def __init__(self, row: Row, settings: Settings, eos: frozenset[int]) -> None:
+    def __init__(self, row: Request, settings: Settings, eos: frozenset[int]) -> None:
         self.row, self.settings, self.eos = row, settings, eos
         self.running = [Hypothesis(0.0, [])] + [Hypothesis(_NEVER, [])] * (settings.num_beams - 1)
         self.finished: list[Hypothesis] = []  # best first, with the length penalty applied
@@ -61,7 +61,7 @@ class _Search:
         return best_running / length**settings.length_penalty <= self.finished[-1].score
 
 
-def run_beams(network: Transformer, waiting: list[Row], job: Job, settings: Settings) -> Iterator[list[Row]]:
+def run_beams(network: Transformer, waiting: list[Request], job: Job, settings: Settings) -> Iterator[list[Request]]:
     """Decode all `waiting` rows, and yield the batch after each step."""
     beams, vocab = settings.num_beams, job.vocab_size
     candidates = min(beams * max(2, 1 + len(job.eos)), beams * vocab)  # enough that `beams` of them go on

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.decoding.settings import Settings
 from specdec.models.io.checkpoint import GenerationConfig
 
@@ -26,7 +26,7 @@ class Constraints:
             or generation.banned_first
         )
 
-    def apply_within(self, scores: Tensor, rows: list[Row], blocks: list[list[int]]) -> None:
+    def apply_within(self, scores: Tensor, rows: list[Request], blocks: list[list[int]]) -> None:
         """Change (rows, block + 1, vocab) in place: position n follows the first n tokens of its block."""
         if self.active:
             width = scores.shape[1]
@@ -37,13 +37,13 @@ class Constraints:
             )
             self.apply(scores.view(-1, scores.shape[2]), histories)
 
-    def apply_after(self, scores: Tensor, rows: list[Row], blocks: list[list[int]]) -> None:
+    def apply_after(self, scores: Tensor, rows: list[Request], blocks: list[list[int]]) -> None:
         """Change (rows, vocab) in place, for the position after each row's block."""
         if self.active:
             pairs = enumerate(zip(rows, blocks, strict=True))
             self.apply(scores, ((index, row, row.tokens + block) for index, (row, block) in pairs))
 
-    def apply(self, scores: Tensor, histories: Iterable[tuple[int, Row, list[int]]]) -> None:
+    def apply(self, scores: Tensor, histories: Iterable[tuple[int, Request, list[int]]]) -> None:
         """Change (positions, vocab) in place, given (position, its row, the new tokens before it) for each."""
         penalty, vocab = self.settings.repetition_penalty, scores.shape[1]
         seen: list[int] = []  # these two index the flattened scores

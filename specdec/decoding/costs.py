@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.transformer import Decoding, Transformer
 
 Pass = Callable[[], Tensor]
@@ -77,13 +77,13 @@ class PassCost:
         return time.perf_counter() - begun
 
 
-def blank(cache: Cache, length: int, columns: int) -> Cache:
+def blank(cache: KVCache, length: int, columns: int) -> KVCache:
     cache.lengths[:] = [length] * len(cache.lengths)
     cache.reserve(columns)
     return cache
 
 
-def blank_memory(network: Decoding, rows: int) -> Cache:
+def blank_memory(network: Decoding, rows: int) -> KVCache:
     return blank(network.new_cache(rows, SOURCE_LENGTH), SOURCE_LENGTH, SOURCE_LENGTH)
 
 

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.constraints import Constraints
-from specdec.decoding.request import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Request
 from specdec.models.devices import upload, upload_rows
 
 
-def constrain(constraints: Constraints, scores: Tensor, rows: list[Row], draft: Draft, within: bool) -> None:
+def constrain(constraints: Constraints, scores: Tensor, rows: list[Request], draft: Draft, within: bool) -> None:
     """Change (rows, positions, vocab) in place: at each position `within` the blocks, or at the one after them."""
     settings, generation, device = constraints.settings, constraints.generation, scores.device
     _, positions, vocab = scores.shape

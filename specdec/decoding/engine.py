@@ -19,7 +19,7 @@ from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
 from specdec.decoding.loop import keeping_states, run_rounds, run_unverified
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.decoding.rules import OnDevice, Relaxed, Rule, Strict
 from specdec.decoding.sampling import Sampling
 from specdec.decoding.settings import Settings
@@ -76,7 +76,7 @@ class Engine:
 
     def rows(
         self, sources: Sequence[list[int]], settings: Settings, indices: Sequence[int] = (), margin: int = _MARGIN
-    ) -> list[Row]:
+    ) -> list[Request]:
         """A row for each source. Its random stream comes from the seed and its index in the whole input.
 
         With no `max_new_tokens`, an output may be twice as long as its source, and `margin` tokens more.
@@ -87,7 +87,7 @@ class Engine:
             lead = ids if architecture.prompted else [generation.start]
             stated = settings.max_new_tokens or (generation.total_length and max(1, generation.total_length - len(ids)))
             limit = stated or settings.min_new_tokens + margin + 2 * len(ids)
-            rows.append(Row(ids, min(limit, architecture.max_positions - len(lead) + 1), lead))
+            rows.append(Request(ids, min(limit, architecture.max_positions - len(lead) + 1), lead))
         if settings.do_sample:
             for row, index in zip(rows, indices or range(len(rows)), strict=True):
                 row.random = np.random.default_rng(None if settings.seed is None else [settings.seed, index])
@@ -95,14 +95,14 @@ class Engine:
 
     def generate(
         self, sources: Sequence[list[int]], settings: Settings, verify: bool = True, margin: int = _MARGIN
-    ) -> list[Row]:
+    ) -> list[Request]:
         rows = self.rows(sources, settings, margin=margin)
         with torch.inference_mode(), full_precision(self.verifier.device):
             for _ in self._steps(rows, settings, verify) if rows else ():
                 pass
         return rows
 
-    def rounds(self, rows: list[Row], settings: Settings, verify: bool = True) -> Iterator[list[Row]]:
+    def rounds(self, rows: list[Request], settings: Settings, verify: bool = True) -> Iterator[list[Request]]:
         """Decode `rows` in place, and yield the batch after each round. Without `verify`, the drafter writes alone."""
         steps = self._steps(rows, settings, verify)
         while rows:
@@ -113,7 +113,7 @@ class Engine:
                 return
             yield batch
 
-    def _steps(self, rows: list[Row], settings: Settings, verify: bool) -> Iterator[list[Row]]:
+    def _steps(self, rows: list[Request], settings: Settings, verify: bool) -> Iterator[list[Request]]:
         waiting = sorted(rows, key=lambda row: -len(row.source))
         if not verify and settings.block_size == 0:  # which turns drafting off, and here nothing else writes
             settings = replace(settings, block_size="auto")
@@ -129,7 +129,7 @@ class Engine:
         else:
             yield from run_rounds(self.verifier, self._blocks(job, settings), waiting, job)
 
-    def _job(self, rows: list[Row], settings: Settings) -> Job:
+    def _job(self, rows: list[Request], settings: Settings) -> Job:
         longest_source, longest_target = max(len(row.source) for row in rows), max(row.seen + row.limit for row in rows)
         batch_size = settings.batch_size or self._batch_size(longest_source + settings.num_beams * longest_target)
         if self.drafter is None:

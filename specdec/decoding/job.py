@@ -6,7 +6,7 @@ from torch import Tensor
 
 from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
-from specdec.decoding.request import Draft, Row
+from specdec.decoding.request import Draft, Request
 from specdec.decoding.rules import Rule, Strict
 
 
@@ -30,14 +30,14 @@ class Job:
         """Whether a drafter's choice is just its best score."""
         return isinstance(self.rule, Strict) and not self.constraints.active
 
-    def constrain_within(self, scores: Tensor, rows: list[Row], draft: Draft) -> None:
+    def constrain_within(self, scores: Tensor, rows: list[Request], draft: Draft) -> None:
         """Change (rows, block + 1, vocab) in place: position n follows the first n tokens of its block."""
         if self.on_device and self.constraints.active:
             constrain(self.constraints, scores, rows, draft, within=True)
         else:
             self.constraints.apply_within(scores, rows, draft.blocks)
 
-    def constrain_after(self, scores: Tensor, rows: list[Row], draft: Draft) -> None:
+    def constrain_after(self, scores: Tensor, rows: list[Request], draft: Draft) -> None:
         """Change (rows, vocab) in place, for the position after each row's block."""
         if self.on_device and self.constraints.active:
             constrain(self.constraints, scores[:, None], rows, draft, within=False)

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 from specdec.decoding.blocks import Blocks
 from specdec.decoding.drafters.base import Drafting
 from specdec.decoding.job import Job
-from specdec.decoding.request import Row, States
+from specdec.decoding.request import Request, States
 from specdec.decoding.runner import Verifier
 from specdec.models.transformer import Transformer
 
 
-def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Row], job: Job) -> Iterator[list[Row]]:
+def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Request], job: Job) -> Iterator[list[Request]]:
     """Decode all `waiting` rows, and yield the batch after each round."""
     verifier = Verifier(network, job)
     for rows in batches(waiting, job.batch_size):
@@ -25,7 +25,7 @@ def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Row], job
         yield rows
 
 
-def run_unverified(drafting: Drafting, waiting: Iterable[Row], job: Job) -> Iterator[list[Row]]:
+def run_unverified(drafting: Drafting, waiting: Iterable[Request], job: Job) -> Iterator[list[Request]]:
     """The baseline with no verifier: the drafter's blocks are the output."""
     for rows in batches(waiting, job.batch_size):
         draft = drafting.draft(rows, [min(job.largest_block, row.limit - len(row.tokens)) for row in rows])
@@ -36,7 +36,7 @@ def run_unverified(drafting: Drafting, waiting: Iterable[Row], job: Job) -> Iter
         yield rows
 
 
-def keeping_states(rounds: Iterator[list[Row]], waiting: list[Row]) -> Iterator[list[Row]]:
+def keeping_states(rounds: Iterator[list[Request]], waiting: list[Request]) -> Iterator[list[Request]]:
     """`rounds`, with the verifier's states kept for as long as each row is being decoded."""
     for row in waiting:
         row.states = States()
@@ -46,7 +46,7 @@ def keeping_states(rounds: Iterator[list[Row]], waiting: list[Row]) -> Iterator[
         yield rows
 
 
-def batches(waiting: Iterable[Row], size: int) -> Iterator[list[Row]]:
+def batches(waiting: Iterable[Request], size: int) -> Iterator[list[Request]]:
     """The unfinished rows for each round. A finished row gives its place to a waiting one, or else to the last."""
     waiting = iter(waiting)
     rows = [row for _, row in zip(range(size), waiting, strict=False)]

@@ -25,7 +25,7 @@ class States:
 
 
 @dataclass(eq=False)
-class Row:
+class Request:
     source: list[int]
     limit: int  # on new tokens
     lead: list[int] = field(default_factory=list)  # what the decoder reads first: the start token, or the prompt

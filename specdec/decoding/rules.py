@@ -6,27 +6,27 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from specdec.decoding.request import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Request, Verdict
 
 
 class Rule(Protocol):
-    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
+    def propose(self, scores: Tensor, rows: list[Request], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
         """Choose a drafter's next token from its (rows, vocab) scores, for the rows that want one.
 
         Also returns the distributions that they were drawn from, unless they were certain.
         """
 
-    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+    def verify(self, scores: Tensor, rows: list[Request], draft: Draft) -> list[Verdict]:
         """Judge each block by the verifier's (rows, block + 1, vocab) scores."""
 
 
 class Strict:
     """Keep drafted tokens for as long as they are the verifier's best. This is exactly greedy decoding."""
 
-    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
+    def propose(self, scores: Tensor, rows: list[Request], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
         return best_tokens(scores), None
 
-    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+    def verify(self, scores: Tensor, rows: list[Request], draft: Draft) -> list[Verdict]:
         verdicts = []
         for block, best in zip(draft.blocks, best_tokens(scores).tolist(), strict=True):
             kept = next((n for n, token in enumerate(block) if token != best[n]), len(block))
@@ -40,7 +40,7 @@ class Relaxed(Strict):
     def __init__(self, beta: int, tau: float) -> None:
         self.beta, self.tau = beta, tau
 
-    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+    def verify(self, scores: Tensor, rows: list[Request], draft: Draft) -> list[Verdict]:
         # Scores differ as log-probabilities do, so there is no need to normalise them.
         table = scores.numpy()
         verdicts = []
@@ -62,7 +62,7 @@ class Relaxed(Strict):
 class OnDevice(Relaxed):
     """Either rule in tensor operations, for a device that is slow to ask: it is read once, for the verdicts."""
 
-    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+    def verify(self, scores: Tensor, rows: list[Request], draft: Draft) -> list[Verdict]:
         best, tokens = scores.argmax(-1), draft.tokens(scores.device)
         passes = same = tokens == best[:, :-1]
         if self.beta > 1:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.job import Job
-from specdec.decoding.request import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Request
 from specdec.models.devices import upload
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.transformer import EncoderDecoder, Transformer
 
 _ENCODER_TOKENS = 2048  # encoded at once: enough to fill the machine, and little padding or scratch memory
@@ -20,11 +20,11 @@ class Seats:
     A decoder-only model has no memory, and nothing to encode.
     """
 
-    def __init__(self, memory: Cache | None, encode: Callable[[list[Row]], Cache]) -> None:
+    def __init__(self, memory: KVCache | None, encode: Callable[[list[Request]], KVCache]) -> None:
         self.memory, self.encode = memory, encode
-        self.rows: list[Row] = []
+        self.rows: list[Request] = []
 
-    def seat(self, rows: list[Row], *others: Cache) -> list[int | None]:
+    def seat(self, rows: list[Request], *others: KVCache) -> list[int | None]:
         """Move rows of `memory` and of `others` to where `rows` now has them. Returns where each one was."""
         places = {row: place for place, row in enumerate(self.rows)}
         origins = [places.get(row) for row in rows]
@@ -41,7 +41,7 @@ class Seats:
 
 
 def seats_for(network: EncoderDecoder, job: Job, verifies: bool = False) -> Seats:
-    def encode(rows: list[Row]) -> Cache:
+    def encode(rows: list[Request]) -> KVCache:
         sources = [readable(network, row.source) for row in rows]
         memory = network.encode(network.pad(sources), list(map(len, sources)))
         for index, row in enumerate(rows):
@@ -53,7 +53,7 @@ def seats_for(network: EncoderDecoder, job: Job, verifies: bool = False) -> Seat
     return Seats(None if network.encoder is None else network.new_cache(job.batch_size, longest), encode)
 
 
-def prefill(network: Transformer, past: Cache, places: dict[int, Row]) -> None:
+def prefill(network: Transformer, past: KVCache, places: dict[int, Request]) -> None:
     """Put each row's prompt, but for its last token, in its places in `past`. Alone, a prompt needs no padding."""
     for row in {row: None for row in places.values() if len(row.lead) > 1}:
         read = network.new_cache(1, len(row.lead) - 1)
@@ -63,7 +63,7 @@ def prefill(network: Transformer, past: Cache, places: dict[int, Row]) -> None:
             past.put([place], read)
 
 
-def _newcomers(rows: list[Row], origins: list[int | None]) -> dict[int, Row]:
+def _newcomers(rows: list[Request], origins: list[int | None]) -> dict[int, Request]:
     return {place: rows[place] for place, origin in enumerate(origins) if origin is None}
 
 
@@ -86,12 +86,12 @@ class Verifier:
         # A short block is padded to its batch's longest.
         self.past = network.new_cache(job.batch_size, job.longest_target + job.largest_block)
 
-    def seat(self, rows: list[Row]) -> None:
+    def seat(self, rows: list[Request]) -> None:
         if rows != self.seats.rows:
             self.past.lengths[: len(self.seats.rows)] = [row.seen for row in self.seats.rows]
             prefill(self.network, self.past, _newcomers(rows, self.seats.seat(rows, self.past)))
 
-    def score(self, rows: list[Row], draft: Draft) -> Tensor:
+    def score(self, rows: list[Request], draft: Draft) -> Tensor:
         """(rows, block + 1, vocab): scores at each position of each block, and after it."""
         pairs = zip(rows, draft.blocks, strict=True)
         tokens = self.network.pad([[row.latest, *block] for row, block in pairs])
@@ -115,7 +115,7 @@ class Follower:
         self.past = network.new_cache(job.batch_size, self.capacity)
         self.cached: list[list[int]] = []  # the tokens behind each row of `past`
 
-    def score_next(self, rows: list[Row], draft: Draft) -> Tensor:
+    def score_next(self, rows: list[Request], draft: Draft) -> Tensor:
         """(rows, vocab): scores for the token after each block."""
         network = self.network
         if rows != self.seats.rows:

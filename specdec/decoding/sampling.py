@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from specdec.decoding.request import Draft, Row, Verdict
+from specdec.decoding.request import Draft, Request, Verdict
 from specdec.models.devices import upload
 
 
@@ -16,11 +16,11 @@ class Sampling:
     top_p: float = 1.0
     lenience: float = 1.0
 
-    def propose(self, scores: Tensor, rows: list[Row], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
+    def propose(self, scores: Tensor, rows: list[Request], wanted: list[bool]) -> tuple[Tensor, Tensor | None]:
         q = self.distribution(scores)
         return draw(q, _uniforms(rows, list(map(int, wanted)), scores.device))[:, 0], q
 
-    def verify(self, scores: Tensor, rows: list[Row], draft: Draft) -> list[Verdict]:
+    def verify(self, scores: Tensor, rows: list[Request], draft: Draft) -> list[Verdict]:
         """Keep each token x with probability p(x) / q(x), and correct the first that fails."""
         p, device = self.distribution(scores), scores.device  # (rows, block + 1, vocab)
         sizes = list(map(len, draft.blocks))
@@ -76,7 +76,7 @@ def draw(weights: Tensor, uniforms: Tensor) -> Tensor:
     return torch.searchsorted(running, (1 - uniforms) * running[:, -1:]).clamp_(max=weights.shape[-1] - 1)
 
 
-def _uniforms(rows: list[Row], counts: list[int], device: torch.device) -> Tensor:
+def _uniforms(rows: list[Request], counts: list[int], device: torch.device) -> Tensor:
     """(rows, most): each row takes its count from its own stream, so its neighbours cannot shift that stream."""
     most, drawn = max(1, *counts), []
     for row, count in zip(rows, counts, strict=True):

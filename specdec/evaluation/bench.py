@@ -7,7 +7,7 @@ from typing import Any
 
 from specdec.api.decoder import Decoder
 from specdec.cluster.ranks import Ranks
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.scores import HEADLINE, METRICS, agreement
@@ -27,7 +27,7 @@ Figures = dict[str, Any]
 class Outcome:
     """What one system made of each example, in the order of the input."""
 
-    rows: list[Row]
+    rows: list[Request]
     texts: list[str]
     seconds: list[float]
 

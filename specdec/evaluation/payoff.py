@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specdec.decoding.engine import Engine
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.systems import System
 from specdec.evaluation.tables import Table
@@ -17,9 +17,9 @@ _WORTHWHILE = 1.05  # less than this is within the noise of a short measurement
 
 @dataclass(frozen=True)
 class Payoff:
-    plain: Timed[Row]
-    auto: Timed[Row]
-    fixed: Timed[Row]
+    plain: Timed[Request]
+    auto: Timed[Request]
+    fixed: Timed[Request]
     block_size: int
 
     @property

@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from statistics import quantiles
 from typing import Any
 
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 
 _LENGTH_BINS = 5
 
 
-def tokens_per_round(rows: Sequence[Row]) -> float:
+def tokens_per_round(rows: Sequence[Request]) -> float:
     return sum(len(row.tokens) for row in rows) / sum(row.rounds for row in rows)
 
 
-def acceptance_by_position(rows: Sequence[Row]) -> list[dict[str, int]]:
+def acceptance_by_position(rows: Sequence[Request]) -> list[dict[str, int]]:
     """For each position of a block, in how many rounds it was drafted, reached (all before it kept), and kept."""
     rounds = Counter((len(block), kept) for row in rows for block, kept in row.history)
     return [
@@ -27,7 +27,7 @@ def acceptance_by_position(rows: Sequence[Row]) -> list[dict[str, int]]:
     ]
 
 
-def round_sizes(rows: Sequence[Row]) -> list[int]:
+def round_sizes(rows: Sequence[Request]) -> list[int]:
     """How many rounds wrote one token, two tokens, and so on."""
     sizes: Counter[int] = Counter()
     for row in rows:

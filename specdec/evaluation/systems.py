@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from specdec.decoding.engine import Engine
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
 
@@ -22,7 +22,7 @@ class System:
     settings: Settings
     verify: bool = True
 
-    def __call__(self, sources: Sequence[list[int]]) -> list[Row]:
+    def __call__(self, sources: Sequence[list[int]]) -> list[Request]:
         return self.engine.generate(sources, self.settings, self.verify)
 
 

@@ -8,7 +8,7 @@ from rich.text import Text
 
 from specdec.data.formats.lines import UNFINISHED
 from specdec.data.tokenizers import Tokenizer
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 
 Mark = Literal["accepted", "relaxed", "corrected", "added", "dropped"]
 
@@ -35,7 +35,7 @@ class Piece(NamedTuple):
     mark: Mark
 
 
-def trace(row: Row, tokenizer: Tokenizer | None, eos: Container[int]) -> list[list[Piece]]:
+def trace(row: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> list[list[Piece]]:
     """The tokens of each round: those kept, those dropped, then the verifier's own. Beam search has no rounds."""
 
     def piece(before: list[int], token: int, mark: Mark) -> Piece:
@@ -65,7 +65,7 @@ def _text(tokenizer: Tokenizer | None, before: list[int], token: int) -> str:
     return new[len(old) :]
 
 
-def print_trace(source: str, row: Row, tokenizer: Tokenizer | None, eos: Container[int]) -> None:
+def print_trace(source: str, row: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> None:
     """Show `row` on standard error, a line for each round."""
     lines = [Text(_printable(source), style="bold")]
     rounds = trace(row, tokenizer, eos)

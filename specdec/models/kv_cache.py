@@ -10,7 +10,7 @@ _CLEARING_STEP = 32
 
 
 @dataclass
-class Cache:
+class KVCache:
     """Holds a source's keys and values (the *memory*), or those of the target so far (the *past*).
 
     Whatever lies beyond a row's length is masked, so rejecting tokens only lowers that length.
@@ -36,7 +36,7 @@ class Cache:
         self.reserve(width)
         return self.states[:, :, :rows, :, :width]
 
-    def put(self, rows: list[int], other: "Cache") -> None:
+    def put(self, rows: list[int], other: "KVCache") -> None:
         """Overwrite `rows` with the rows of `other`."""
         width = max(other.lengths)
         self.reserve(width)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.devices import upload
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.layers import Context, Layer, make_norm
 from specdec.models.positions import RelativeBias
 
@@ -32,14 +32,14 @@ class BaseStack(nn.Module):
         super().__init__()
         self.architecture, self.depth = architecture, depth
 
-    def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> Cache:
+    def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> KVCache:
         shape = (self.depth, 2, rows, self.architecture.heads, capacity, self.architecture.head_size)
-        return Cache(torch.empty(shape, dtype=dtype, device=device), [0] * rows)
+        return KVCache(torch.empty(shape, dtype=dtype, device=device), [0] * rows)
 
-    def remember(self, projected: Tensor, lengths: list[int], encoded: Tensor | None = None) -> Cache:
+    def remember(self, projected: Tensor, lengths: list[int], encoded: Tensor | None = None) -> KVCache:
         """A memory of (rows, source, the keys and values of every layer side by side)."""
         states = projected.unflatten(-1, (self.depth, 2, self.architecture.heads, -1))
-        return Cache(states.permute(2, 3, 0, 4, 1, 5), list(lengths), projected.shape[1], encoded)
+        return KVCache(states.permute(2, 3, 0, 4, 1, 5), list(lengths), projected.shape[1], encoded)
 
 
 class Stack(BaseStack):
@@ -54,8 +54,8 @@ class Stack(BaseStack):
         self,
         x: Tensor,
         lengths: list[int] | None = None,
-        memory: Cache | None = None,
-        past: Cache | None = None,
+        memory: KVCache | None = None,
+        past: KVCache | None = None,
         each_layer: Tensor | None = None,
         segments: Tensor | None = None,
     ) -> Tensor:
@@ -105,7 +105,7 @@ class Stack(BaseStack):
         return x if self.norm is None else self.norm(x)
 
 
-def rows_per_source(memory: Cache, past: Cache | None) -> int:
+def rows_per_source(memory: KVCache, past: KVCache | None) -> int:
     return 1 if past is None else len(past.lengths) // len(memory.lengths)
 
 

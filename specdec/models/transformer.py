@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.devices import upload, upload_rows
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.layers import make_norm
 from specdec.models.positions import AbsolutePositions, RelativeBias
 from specdec.models.stack import Stack
@@ -40,7 +40,7 @@ class Input(nn.Module):
 
 
 class Decoding(nn.Module):
-    """Any network that `tuning.py` can make fast."""
+    """Any network that `backends/` can make fast."""
 
     decoder: Stack
 
@@ -53,7 +53,7 @@ class Decoding(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def new_cache(self, rows: int, capacity: int) -> Cache:
+    def new_cache(self, rows: int, capacity: int) -> KVCache:
         return self.decoder.new_cache(rows, capacity, self.dtype, self.device)
 
 
@@ -108,7 +108,7 @@ class EncoderDecoder(Decoding):
         vectors = torch.embedding(self.embedding, tokens)
         return vectors if vectors.dtype == self.dtype else vectors.to(self.dtype)
 
-    def encode(self, source: Tensor, lengths: list[int]) -> Cache:
+    def encode(self, source: Tensor, lengths: list[int]) -> KVCache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""
         assert self.encoder is not None
         encoded = self.encoder(self.encoder_input(self.embed(source), self.encoder_input.locate(source)), lengths)
@@ -123,7 +123,7 @@ class EncoderDecoder(Decoding):
 class Transformer(EncoderDecoder):
     """Autoregressive: any verifier, and the small models that draft for one."""
 
-    def decode(self, tokens: Tensor, memory: Cache | None, past: Cache | None = None) -> Tensor:
+    def decode(self, tokens: Tensor, memory: KVCache | None, past: KVCache | None = None) -> Tensor:
         """(rows, tokens) -> (rows, tokens, width). With `past`, each row goes on from its length there."""
         starts = None if past is None else past.lengths[: tokens.shape[0]]
         x = self.decoder_input(self.embed(tokens), self.decoder_input.locate(tokens, starts))

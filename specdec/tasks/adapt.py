@@ -31,7 +31,7 @@ from specdec.storage.cache import digest
 from specdec.tasks import corpora, inputs
 from specdec.tracking import log_model
 from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
-from specdec.training.collecting import harvest
+from specdec.training.collecting import collect_states
 from specdec.training.fitting import check_trainer, fit, make_trainer, seconds_in
 from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
 
@@ -147,7 +147,7 @@ def _generate(config: Config, texts: list[str], folder: Path, seconds: float) ->
     if not store.summary.finished:
         log.info("The verifier decodes the sources, for at most %.0f s", max(seconds - store.summary.seconds, 0))
     sources = _encoded(decoder, settings, texts, config.adapt.recombined, config.seed)
-    harvest(decoder.engine, settings, sources, store, seconds, config.adapt.disk_gigabytes * 1e9)
+    collect_states(decoder.engine, settings, sources, store, seconds, config.adapt.disk_gigabytes * 1e9)
     summary = store.summary
     if summary.tokens - summary.examples < 2:
         raise SpecDecError(f"adapt.disk_gigabytes leaves no room for any output. Raise it, and delete {folder}.")

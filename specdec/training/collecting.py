@@ -9,14 +9,14 @@ import torch
 from specdec.console import progress
 from specdec.data.states import Example, StateStore
 from specdec.decoding.engine import Engine
-from specdec.decoding.request import Row, States
+from specdec.decoding.request import Request, States
 from specdec.decoding.settings import Settings
 
 _CHUNK_TOKENS = 16_384  # of sources, sorted and decoded together; also the most work that a kill can lose
 _MARGIN = 20  # tokens that an output may have beyond twice its source's, unless the model has a limit of its own
 
 
-def harvest(
+def collect_states(
     engine: Engine, settings: Settings, sources: Iterable[list[int]], store: StateStore, seconds: float, space: float
 ) -> None:
     """Fill `store` until the sources, the `seconds` or the bytes of `space` run out. It goes on after a kill."""
@@ -52,7 +52,7 @@ def _first_tokens(sources: Iterator[list[int]], tokens: float) -> Iterator[list[
             return
 
 
-def _example(row: Row) -> Example:
+def _example(row: Request) -> Example:
     assert row.states is not None
     states = torch.stack(row.states.target[: len(row.tokens)])
     return Example(states[:0] if row.states.source is None else row.states.source, states, [row.lead[-1], *row.tokens])

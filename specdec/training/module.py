@@ -15,7 +15,7 @@ from specdec.data.batching import Batch
 from specdec.data.datamodule import Example
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.engine import Engine
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
 from specdec.models.io.checkpoint import Network
 from specdec.storage.records import write_record
@@ -38,7 +38,7 @@ class Validation:
 class Decoded(NamedTuple):
     example: Example
     output: str
-    row: Row
+    row: Request
 
 
 class Seq2SeqModule(Clipping):

@@ -7,7 +7,7 @@ from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.drafters.function import FunctionDrafter
 from specdec.decoding.engine import drafter_for
-from specdec.decoding.request import Row, States
+from specdec.decoding.request import Request, States
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from tests import tiny
@@ -29,12 +29,12 @@ def begin(drafter, row):
     ],
 )
 def test_copying_goes_on_after_the_longest_match(output, block):
-    row = Row([5, 6, 7, 9, 6, 8, 4, 2], 50, tokens=output)
+    row = Request([5, 6, 7, 9, 6, 8, 4, 2], 50, tokens=output)
     assert begin(CopyDrafter(), row).draft([row], [3]).blocks == [block]
 
 
 def test_a_spec_drafter_always_sees_the_masks_that_it_was_trained_with(monkeypatch):
-    network, row, seen = tiny.network(block_size=4), Row([5, 6, 2], 50, tokens=[7, 8]), []
+    network, row, seen = tiny.network(block_size=4), Request([5, 6, 2], 50, tokens=[7, 8]), []
     decode = network.decode
     monkeypatch.setattr(network, "decode", lambda tokens, *rest: seen.append(tokens.tolist()) or decode(tokens, *rest))
     drafting = begin(drafter_for(network.requires_grad_(False)), row)
@@ -60,7 +60,7 @@ def test_a_state_drafter_guesses_the_same_after_missed_rounds_as_from_scratch():
 
 @pytest.mark.parametrize(("output", "copies"), [([5, 6, 7, 8, 9], True), ([30, 31], False)])
 def test_copying_takes_the_round_from_a_model_only_on_a_long_match(output, copies):
-    row = Row(list(range(5, 20)), 50, tokens=output)
+    row = Request(list(range(5, 20)), 50, tokens=output)
     [block] = begin(CombinedDrafter(tiny.Scripted(lambda _: [33] * 9)), row).draft([row], [4]).blocks
     assert block == ([10, 11, 12, 13] if copies else [33] * 4)
 

@@ -8,8 +8,8 @@ import torch
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.loop import batches
-from specdec.decoding.request import Row
-from specdec.models.backends.selection import tune
+from specdec.decoding.request import Request
+from specdec.models.backends.selection import for_inference
 from tests import tiny
 from tests.tiny import EOS
 
@@ -24,7 +24,7 @@ def random_drafter(generator, kernels, sources, expected, oracle):
 
     def model(**options):
         precision = "exact" if kernels == "plain" else generator.choice(["exact", "int8"])
-        return drafter_for(tune(tiny.network(generator.randrange(3), **options), CPU, precision, kernels))
+        return drafter_for(for_inference(tiny.network(generator.randrange(3), **options), CPU, precision, kernels))
 
     return [
         tiny.Scripted(noisy),
@@ -34,7 +34,7 @@ def random_drafter(generator, kernels, sources, expected, oracle):
         model(vocab_size=generator.choice([20, 50]), max_positions=6, positions="learned"),
         model(block_size=4, copy_source=True, max_positions=generator.choice([5, 64])),
         *(
-            tiny.drafter(kind, oracle, lambda n: tune(n, CPU, "exact", kernels))
+            tiny.drafter(kind, oracle, lambda n: for_inference(n, CPU, "exact", kernels))
             for kind in ("states", "heads", "combined")
         ),
     ]
@@ -46,7 +46,7 @@ def test_any_drafter_gives_the_greedy_output_at_any_block_and_batch_size(seed, k
     shape = {"positions": ["relative", "learned", "sinusoidal"][seed % 3], "pre_norm": seed % 2 == 0}
     oracle, sources, limit = tiny.network(seed, **shape), tiny.sources(7, seed), generator.randrange(10, 25)
     expected = [tiny.naive_greedy(oracle, source, limit) for source in sources]
-    verifier = tune(tiny.network(seed, **shape), CPU, "exact", kernels)
+    verifier = for_inference(tiny.network(seed, **shape), CPU, "exact", kernels)
     for drafter in [None, *random_drafter(generator, kernels, sources, expected, oracle)]:
         engine = tiny.engine(verifier, drafter)
         for block_size in ["auto", *(generator.sample([1, 2, 3, 5, 8, 40], 2) if drafter else [])]:
@@ -136,7 +136,7 @@ def test_positions_are_right_after_a_rejection_in_every_round(positions):
 
 def test_a_drafter_equal_to_the_verifier_is_always_right(kernels):
     """Its own cache must follow rows that move, end and roll back, or its guesses would go wrong."""
-    verifier = tune(tiny.network(), CPU, "exact", kernels)
+    verifier = for_inference(tiny.network(), CPU, "exact", kernels)
     engine = tiny.engine(verifier, drafter_for(verifier))
     rows = tiny.decode(engine, tiny.sources(12), block_size=3, batch_size=5, max_new_tokens=25, no_repeat_ngram_size=2)
     assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
@@ -150,7 +150,7 @@ def test_a_batch_equals_one_by_one(settings):
 
 
 def test_a_finished_row_gives_its_place_to_a_waiting_one():
-    rows = [Row([name], limit) for name, limit in enumerate([1, 4, 2, 1, 1])]
+    rows = [Request([name], limit) for name, limit in enumerate([1, 4, 2, 1, 1])]
     seen = []
     for batch in batches(rows, 2):
         seen.append([row.source[0] for row in batch])

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from specdec.decoding.request import Draft, Row
+from specdec.decoding.request import Draft, Request
 from specdec.decoding.rules import Relaxed, Strict
 
 SCORES = torch.tensor([0.0, -0.5, -1.0, -4.0, -math.inf]).repeat(1, 4, 1)
@@ -22,4 +22,4 @@ SCORES = torch.tensor([0.0, -0.5, -1.0, -4.0, -math.inf]).repeat(1, 4, 1)
     ],
 )
 def test_a_block_is_kept_up_to_its_first_failure_then_the_best_token_follows(rule, block, kept):
-    assert rule.verify(SCORES, [Row([0], 9)], Draft([block])) == [(kept, 0)]
+    assert rule.verify(SCORES, [Request([0], 9)], Draft([block])) == [(kept, 0)]

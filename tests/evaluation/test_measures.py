@@ -10,7 +10,7 @@ from specdec.decoding.engine import drafter_for
 from specdec.evaluation import phases, timing
 from specdec.evaluation.memory import peak_bytes, weight_bytes
 from specdec.evaluation.systems import System
-from specdec.models.backends.selection import tune
+from specdec.models.backends.selection import for_inference
 from tests import tiny
 
 CPU = torch.device("cpu")
@@ -80,6 +80,6 @@ def test_weights_count_as_they_are_held(kernels):
         return tiny.network(width=128, feed_forward=512, positions="learned")
 
     plain = sum(weight.nbytes for weight in network().parameters())
-    assert weight_bytes(tune(network(), CPU, "exact", kernels)) == pytest.approx(plain, rel=0.1)
+    assert weight_bytes(for_inference(network(), CPU, "exact", kernels)) == pytest.approx(plain, rel=0.1)
     narrow, share = ("bfloat16", 1 / 2) if kernels == "plain" else ("int8", 1 / 4)
-    assert weight_bytes(tune(network(), CPU, narrow, kernels)) == pytest.approx(plain * share, rel=0.2)
+    assert weight_bytes(for_inference(network(), CPU, narrow, kernels)) == pytest.approx(plain * share, rel=0.2)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from specdec.decoding.request import Row
+from specdec.decoding.request import Request
 from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length
 from specdec.evaluation.trace import print_trace, trace
 from tests import tiny
@@ -18,7 +18,7 @@ class Bytes:
 
 
 def decoded(*rounds, relaxed=()):
-    row = Row([1], limit=99, relaxed=list(relaxed))
+    row = Request([1], limit=99, relaxed=list(relaxed))
     for block, kept, token in rounds:
         row.advance(list(block), kept, token[0], EOS)
     return row

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import specdec
-from specdec.models.backends.selection import tune
+from specdec.models.backends.selection import for_inference
 from tests import tiny
 
 pytestmark = pytest.mark.skipif(
@@ -19,7 +19,7 @@ CUDA = torch.device("cuda")
 
 def captured(verifier, kind):
     def ready(network):
-        return tune(network, CUDA, "exact", "graphs")
+        return for_inference(network, CUDA, "exact", "graphs")
 
     verifier = copy.deepcopy(verifier)
     drafter = tiny.drafter(kind, verifier, ready)

@@ -11,10 +11,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.request import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Request
 from specdec.decoding.settings import Settings
-from specdec.models.backends.cuda_graphs import GraphedStack, rung
-from specdec.models.backends.selection import graphed, tune
+from specdec.models.backends.cuda_graphs import GraphedStack, bucket
+from specdec.models.backends.selection import for_inference, graphed
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.stack import Inputs
 from tests import tiny
@@ -56,8 +56,8 @@ def static_engine(verifier, kind, capture=None):
 
 
 def test_the_ladder_wastes_at_most_a_third():
-    assert sorted({rung(size) for size in range(1, 25)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24]
-    assert all(size <= rung(size) <= 1.5 * size for size in range(1, 2000))
+    assert sorted({bucket(size) for size in range(1, 25)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24]
+    assert all(size <= bucket(size) <= 1.5 * size for size in range(1, 2000))
 
 
 @pytest.mark.parametrize("kind", tiny.DRAFTERS)
@@ -173,7 +173,7 @@ def test_bans_on_the_device_equal_those_on_the_host(seed):
     constraints = Constraints(settings, generation)
     blocks = [some(3, 1), some(3), some(3)]
     rows = [
-        Row([], len(tokens) + len(block) + pick.randint(1, 2), [EOS, *some(2)], tokens=tokens)
+        Request([], len(tokens) + len(block) + pick.randint(1, 2), [EOS, *some(2)], tokens=tokens)
         for block in blocks
         for tokens in [some(7)]
     ]
@@ -209,5 +209,5 @@ def test_float16_survives_activations_that_would_overflow_it():
         layer.feed_forward.output.weight.mul_(1e5)
     expected = tiny.naive_scores(network, source, [5, 6])
     assert not tiny.naive_scores(tiny.cast(copy.deepcopy(network), torch.float16), source, [5, 6]).isfinite().all()
-    guarded = tune(network, CPU, "float16", "plain")
+    guarded = for_inference(network, CPU, "float16", "plain")
     torch.testing.assert_close(tiny.naive_scores(guarded, source, [5, 6]), expected, atol=0.05, rtol=0)

@@ -6,7 +6,7 @@ import torch
 from specdec.errors import SpecDecError
 from specdec.models.backends import packed
 from specdec.models.backends.native.linear import Arena, NativeLinear
-from specdec.models.backends.selection import choose_kernels, tune
+from specdec.models.backends.selection import choose_kernels, for_inference
 from specdec.models.backends.weight_formats import narrowest_exact
 from tests import tiny
 from tests.tiny import MASK
@@ -80,7 +80,7 @@ def test_weights_are_narrowed_only_when_nothing_is_lost():
 def test_the_spec_drafter_agrees_across_kernels_and_ignores_padding(kernels, options):
     plain, tuned = (
         tiny.network(block_size=3, **options),
-        tune(tiny.network(block_size=3, **options), CPU, "exact", kernels),
+        for_inference(tiny.network(block_size=3, **options), CPU, "exact", kernels),
     )
     sources, inputs = tiny.sources(3), [[*range(5, 5 + length), *[MASK] * 3] for length in (0, 20, 4)]
 
@@ -97,7 +97,7 @@ def test_the_spec_drafter_agrees_across_kernels_and_ignores_padding(kernels, opt
 def test_native_scores_do_not_depend_on_block_batch_or_threads(kernels, precision):
     if kernels != "native":
         pytest.skip("only the native kernels promise equal bits")
-    network = tune(tiny.network(width=64), CPU, precision, kernels)
+    network = for_inference(tiny.network(width=64), CPU, precision, kernels)
     sources, target = tiny.sources(3), torch.randint(tiny.VOCAB, (3, 40), generator=torch.manual_seed(0))
     whole = network.logits(network.decode(target, network.encode(network.pad(sources), [len(ids) for ids in sources])))
 
@@ -113,7 +113,7 @@ def test_native_scores_do_not_depend_on_block_batch_or_threads(kernels, precisio
 def test_sixteen_bit_precisions_stay_close(kernels, precision):
     source, output = tiny.sources(2)
     exact = tiny.naive_scores(tiny.network(), source, output)
-    narrow = tiny.naive_scores(tune(tiny.network(), CPU, precision, kernels), source, output)
+    narrow = tiny.naive_scores(for_inference(tiny.network(), CPU, precision, kernels), source, output)
     assert 0 < (narrow - exact).norm() < 0.1 * exact.norm()
 
 

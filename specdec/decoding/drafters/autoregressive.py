@@ -3,7 +3,7 @@
 from specdec.decoding.costs import PassCost
 from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Row
+from specdec.decoding.request import Draft, Request
 from specdec.decoding.runner import Follower
 from specdec.models.transformer import Transformer
 
@@ -28,5 +28,5 @@ class _Drafting:
     def __init__(self, follower: Follower, job: Job) -> None:
         self.follower, self.job = follower, job
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         return draft_in_order(lambda draft, _: self.follower.score_next(rows, draft), self.job, rows, sizes, go_on)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.job import Job
-from specdec.decoding.request import UNREAD, Draft, Row
+from specdec.decoding.request import UNREAD, Draft, Request
 from specdec.decoding.rules import best_tokens
 
 GoOn = Callable[[Draft], bool]
@@ -16,7 +16,7 @@ GoOn = Callable[[Draft], bool]
 class Drafting(Protocol):
     """A drafter at work on one job. Whatever it caches lives here, so that jobs can run side by side."""
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         """Guess up to `sizes[i]` tokens after those of `rows[i]`. It may not have seen the latest rounds.
 
         With `go_on`, the draft carries confidences, and a drafter that pays for each token asks before the next.
@@ -26,7 +26,7 @@ class Drafting(Protocol):
 class Drafter(Protocol):
     block_size: int  # for "auto" wherever the block size can change the output
     largest_block: int  # the most that "auto" may try
-    reads_states: bool  # whether `Row.states` must be kept for it
+    reads_states: bool  # whether `Request.states` must be kept for it
 
     def begin(self, job: Job) -> Drafting: ...
 
@@ -43,7 +43,7 @@ def in_vocabulary(scores: Tensor, vocab_size: int) -> Tensor:
 def draft_in_order(
     scores_after: Callable[[Draft, int], Tensor],
     job: Job,
-    rows: list[Row],
+    rows: list[Request],
     sizes: list[int],
     go_on: GoOn | None,
     shortlist: Tensor | None = None,

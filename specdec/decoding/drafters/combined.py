@@ -5,7 +5,7 @@ from torch import Tensor
 from specdec.decoding.drafters.base import Drafter, Drafting, GoOn
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Row
+from specdec.decoding.request import Draft, Request
 
 _PRIOR = 2.0  # tokens that the model is taken to get accepted, until a row has shown otherwise
 _MEMORY = 0.7  # the weight that a row's estimate keeps at each of the model's rounds
@@ -29,10 +29,10 @@ class _Drafting:
 
     def __init__(self, model: Drafting, copier: Drafting) -> None:
         self.model, self.copier = model, copier
-        self.promise: dict[Row, float] = {}  # the model's
-        self.asked: dict[Row, int] = {}  # the round that the model last drafted
+        self.promise: dict[Request, float] = {}  # the model's
+        self.asked: dict[Request, int] = {}  # the round that the model last drafted
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         self.promise = {row: self._updated(row) for row in rows}
         copied = self.copier.draft(rows, sizes)
         assert copied.confidence is not None
@@ -53,7 +53,7 @@ class _Drafting:
                 draft.distributions = _with_certain(draft, draft.distributions, copies)
         return draft
 
-    def _updated(self, row: Row) -> float:
+    def _updated(self, row: Request) -> float:
         promise = self.promise.get(row, _PRIOR)
         if self.asked.get(row, row.rounds) < row.rounds:
             return _MEMORY * promise + (1 - _MEMORY) * row.history[self.asked[row]][1]

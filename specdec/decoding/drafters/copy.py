@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from specdec.decoding.drafters.base import GoOn
 from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Row, until_eos
+from specdec.decoding.request import Draft, Request, until_eos
 
 _LONGEST_MATCH = 10  # a longer match is no surer
 
@@ -26,9 +26,9 @@ class CopyDrafter:
 class _Drafting:
     def __init__(self, job: Job) -> None:
         self.eos, self.prompted = job.eos, job.prompted
-        self.cursors: dict[Row, _Cursor] = {}
+        self.cursors: dict[Request, _Cursor] = {}
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         self.cursors = {row: self.cursors.get(row) or _Cursor(row.source) for row in rows}
         blocks, confidence = [], []
         for row, size in zip(rows, sizes, strict=True):

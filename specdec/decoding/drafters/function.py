@@ -6,7 +6,7 @@ from itertools import islice
 
 from specdec.decoding.drafters.base import GoOn
 from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Row, until_eos
+from specdec.decoding.request import Draft, Request, until_eos
 from specdec.errors import SpecDecError
 
 Guess = Callable[[list[int], list[int], int], Iterable[int]]  # from the source, the output so far and a size
@@ -30,12 +30,12 @@ class _Drafting:
     def __init__(self, guess: Guess, job: Job) -> None:
         self.guess, self.job = guess, job
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         blocks = [self._block(row, size) if size else [] for row, size in zip(rows, sizes, strict=True)]
         # "auto" learns what each level of confidence is worth, so a level for each position stands in for it.
         return Draft(blocks, [[max(0.75 - n / 10, 0) for n in range(len(block))] for block in blocks])
 
-    def _block(self, row: Row, size: int) -> list[int]:
+    def _block(self, row: Request, size: int) -> list[int]:
         guessed = self.guess(list(row.source), list(row.tokens), size)  # copies, which it cannot spoil the output by
         try:
             tokens = list(map(operator.index, islice(guessed, size)))

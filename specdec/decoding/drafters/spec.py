@@ -6,7 +6,7 @@ from torch import Tensor
 from specdec.decoding.costs import SOURCE_LENGTH, Pass, PassCost, blank_memory
 from specdec.decoding.drafters.base import GoOn, draft_in_order, in_vocabulary
 from specdec.decoding.job import Job
-from specdec.decoding.request import UNREAD, Draft, Row, until_eos
+from specdec.decoding.request import UNREAD, Draft, Request, until_eos
 from specdec.decoding.rules import best_tokens
 from specdec.decoding.runner import known, readable, seats_for
 from specdec.models.drafters.spec import SpecDrafter
@@ -40,7 +40,7 @@ class _Drafting:
         self.seats = seats_for(network, job)
         self.source: Tensor | None = None
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         job = self.job
         sizes = [min(size, self.network.block_size) for size in sizes]
         scores = in_vocabulary(self._predict(rows, max(sizes)), job.vocab_size)
@@ -55,7 +55,7 @@ class _Drafting:
         sureness = scores.softmax(-1).amax(-1).tolist()
         return Draft(blocks, [sure[: len(block)] for sure, block in zip(sureness, blocks, strict=True)])
 
-    def _predict(self, rows: list[Row], size: int) -> Tensor:
+    def _predict(self, rows: list[Request], size: int) -> Tensor:
         """(rows, size, vocab). There are always as many masks as in training: their number changes the guess."""
         network, seats = self.network, self.seats
         if rows != seats.rows:

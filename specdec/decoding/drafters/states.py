@@ -7,10 +7,10 @@ from torch.nn.utils.rnn import pad_sequence
 from specdec.decoding.costs import Pass, PassCost, blank, blank_memory
 from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Row, States
+from specdec.decoding.request import Draft, Request, States
 from specdec.decoding.runner import Seats, last_of, within_capacity
 from specdec.models.drafters.states import BlockwiseHeads, StateStepper
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.transformer import Transformer
 
 
@@ -47,7 +47,7 @@ class _Stepping:
         self.past = network.new_cache(job.batch_size, self.capacity)
         self.settled: list[int] = []  # the positions of each row of `past` that read the verifier's own states
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         network, verifier = self.network, self.verifier
         guess = self._catch_up(rows)
 
@@ -62,7 +62,7 @@ class _Stepping:
 
         return draft_in_order(scores_after, self.job, rows, sizes, go_on, network.shortlist)
 
-    def _catch_up(self, rows: list[Row]) -> Tensor:
+    def _catch_up(self, rows: list[Request]) -> Tensor:
         """Read the states that have come since the last draft. Returns (rows, 1, width): the guess at the next."""
         network = self.network
         if rows != self.seats.rows:
@@ -81,7 +81,7 @@ class _Stepping:
         self.past.lengths[: len(rows)] = self.settled = lengths
         return last_of(guesses, list(map(len, states)))[:, None]
 
-    def _remember(self, rows: list[Row]) -> Cache:
+    def _remember(self, rows: list[Request]) -> KVCache:
         encoded = [source for row in rows if (source := _states(row).source) is not None]
         return self.network.remember(pad_sequence(encoded, batch_first=True), list(map(len, encoded)))
 
@@ -109,7 +109,7 @@ class _Guessing:
     def __init__(self, network: BlockwiseHeads, job: Job) -> None:
         self.network, self.job = network, job
 
-    def draft(self, rows: list[Row], sizes: list[int], go_on: GoOn | None = None) -> Draft:
+    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
         network = self.network
         # Before its first token a row has no state to guess from.
         sizes = [
@@ -120,6 +120,6 @@ class _Guessing:
         return draft_in_order(lambda _, n: scores[:, n], self.job, rows, sizes, go_on, network.shortlist)
 
 
-def _states(row: Row) -> States:
+def _states(row: Request) -> States:
     assert row.states is not None
     return row.states

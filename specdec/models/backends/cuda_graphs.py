@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.devices import full_precision, upload
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.stack import BaseStack, Inputs, Stack, rows_per_source
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  #
 _lock = threading.RLock()  # graphs share their scratch memory, so one runs at a time
 
 
-def rung(size: int) -> int:
+def bucket(size: int) -> int:
     """The first of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that holds `size`."""
     power = 1 << (size - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 else power
@@ -84,8 +84,8 @@ class GraphedStack(BaseStack):
         self._pooled: dict[int, Tensor] = {}  # by address, oldest first
         self._idle: deque[int] = deque()
 
-    def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> Cache:
-        size = (rung(rows), _columns(capacity + _SLACK))
+    def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> KVCache:
+        size = (bucket(rows), _columns(capacity + _SLACK))
         with _lock, torch.inference_mode(False):
             idle = set(self._idle.copy())
             # Always the oldest that fits: calls that ask in the same order then find their graphs again.
@@ -97,7 +97,7 @@ class GraphedStack(BaseStack):
                 self._pooled[states.data_ptr()] = states
             else:
                 self._idle.remove(states.data_ptr())
-        cache = Cache(states, [0] * rows)
+        cache = KVCache(states, [0] * rows)
         weakref.finalize(cache, self._idle.append, states.data_ptr())
         return cache
 
@@ -113,8 +113,8 @@ class GraphedStack(BaseStack):
         self,
         x: Tensor,
         lengths: list[int] | None = None,
-        memory: Cache | None = None,
-        past: Cache | None = None,
+        memory: KVCache | None = None,
+        past: KVCache | None = None,
         each_layer: Tensor | None = None,
         segments: None = None,
     ) -> Tensor:
@@ -123,13 +123,18 @@ class GraphedStack(BaseStack):
         return self.stack(x, lengths, memory, past, each_layer) if output is None else output
 
     def _replay(
-        self, x: Tensor, lengths: list[int] | None, memory: Cache | None, past: Cache | None, each_layer: Tensor | None
+        self,
+        x: Tensor,
+        lengths: list[int] | None,
+        memory: KVCache | None,
+        past: KVCache | None,
+        each_layer: Tensor | None,
     ) -> Tensor | None:
         rows, tokens, _ = x.shape
         group = 1 if memory is None else rows_per_source(memory, past)
         starts = past.lengths[:rows] if past else []
         source_lengths = memory.lengths[: rows // group] if memory else []
-        sources, width = rung(rows // group), rung(tokens)
+        sources, width = bucket(rows // group), bucket(tokens)
         if past:  # beams come in groups, which the ladder of its rows knows nothing of
             sources = min(sources, past.states.shape[2] // group)
         keys, source_keys = _columns(max(starts, default=0) + width), _columns(max(source_lengths, default=1))

@@ -69,7 +69,7 @@ def choose_precision(name: str, kernels: str, device: torch.device, for_drafter:
 
 
 @torch.no_grad()
-def tune(network: N, device: torch.device, precision: str, kernels: str) -> N:
+def for_inference(network: N, device: torch.device, precision: str, kernels: str) -> N:
     """Change `network` in place. Afterwards it can decode, but neither train nor be saved."""
     network.eval().requires_grad_(False)
     if kernels not in _TUNED_FOR_X86:

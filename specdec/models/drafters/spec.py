@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.devices import upload, upload_rows
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.transformer import EncoderDecoder
 
 
@@ -33,7 +33,7 @@ class SpecDrafter(EncoderDecoder):
         if self.block_positions is not None:  # a little weaker than a token's embedding
             nn.init.normal_(self.block_positions.weight, std=0.5 if self.architecture.scale_embedding else 0.01)
 
-    def decode(self, tokens: Tensor, layout: list[int] | Layout, source: Tensor | None, memory: Cache) -> Tensor:
+    def decode(self, tokens: Tensor, layout: list[int] | Layout, source: Tensor | None, memory: KVCache) -> Tensor:
         """(rows, tokens) of prefix and masks -> (rows, tokens, width). A mask predicts its own position.
 
         Attention runs both ways, so nothing here can be cached between rounds. With one example a row, `layout`

@@ -13,7 +13,7 @@ from torch.nn.functional import relu, rms_norm
 
 from specdec.errors import SpecDecError, unknown
 from specdec.models.architecture import Architecture
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, Transformer
 
@@ -92,12 +92,12 @@ class StateStepper(StateReader):
         assert self.decoder.relative is not None
         nn.init.normal_(self.decoder.relative.weight, std=0.02)
 
-    def remember(self, encoded: Tensor, lengths: list[int]) -> Cache:
+    def remember(self, encoded: Tensor, lengths: list[int]) -> KVCache:
         """From the verifier's (rows, source, width) encoder output."""
         assert self.memory is not None
         return self.decoder.remember(self.memory(_unit(encoded).to(self.dtype)), lengths)
 
-    def forward(self, states: Tensor, embedded: Tensor, memory: Cache | None, past: Cache | None = None) -> Tensor:
+    def forward(self, states: Tensor, embedded: Tensor, memory: KVCache | None, past: KVCache | None = None) -> Tensor:
         """All (rows, tokens, verifier width). The first token follows no state, and gets zeros for one."""
         x = self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1)).to(self.dtype)
         return self.state(self.decoder(x, memory=memory, past=past))

@@ -13,7 +13,7 @@ import torch
 
 from specdec.errors import SpecDecError
 
-# What training leaves beside the weights: options, meters and their numbers. Each is replaced by a `_Husk`.
+# What training leaves beside the weights: options, meters and their numbers. Each is replaced by a `_Placeholder`.
 _RECORDS = ("argparse.", "omegaconf.", "fairseq.", "numpy.", "typing.", "collections.defaultdict")
 _RECORDS_AND_PATHS = (*_RECORDS, "pathlib.PosixPath", "pathlib._local.PosixPath")  # the last is Python 3.13's name
 _TYPES = {name: name for name in ("dict", "list", "tuple", "float", "bool", "object", "type")}
@@ -24,7 +24,7 @@ _FOLDER_BIT = 0x10  # among a zip entry's attributes, which no checksum covers
 _LOCK = threading.Lock()  # PyTorch keeps one list of allowed names for the whole process
 
 
-class _Husk:
+class _Placeholder:
     """Keeps the attributes of whatever it stands for, and does nothing."""
 
     def __init__(self, *arguments: object) -> None:
@@ -38,8 +38,8 @@ class _Husk:
 def read_pickle(file: Path, remedy: str = "Copy or download it again.") -> Any:
     """The content of `file`, by way of PyTorch's weights-only loader. `fields` opens the records in it."""
     try:
-        husks: list[Any] = [(_Husk, name) for name in _records_named(file)]
-        with _LOCK, torch.serialization.safe_globals(husks), warnings.catch_warnings(action="ignore"):
+        placeholders: list[Any] = [(_Placeholder, name) for name in _records_named(file)]
+        with _LOCK, torch.serialization.safe_globals(placeholders), warnings.catch_warnings(action="ignore"):
             return torch.load(file, map_location="cpu", weights_only=True)
     except SpecDecError:
         raise
@@ -59,7 +59,7 @@ def fields(record: object) -> dict[str, Any]:
 
 def _bare(node: object) -> Any:
     """omegaconf keeps a container's children in `_content`, and a leaf's value in `_val`."""
-    state = vars(node) if isinstance(node, _Husk) else {}
+    state = vars(node) if isinstance(node, _Placeholder) else {}
     return state.get("_content", state.get("_val", node))
 
 

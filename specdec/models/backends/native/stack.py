@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from specdec.models.architecture import ACTIVATIONS
 from specdec.models.backends.native.build import library
 from specdec.models.backends.native.linear import LinearStruct, NativeLinear, address
-from specdec.models.kv_cache import Cache
+from specdec.models.kv_cache import KVCache
 from specdec.models.layers import Attention, FeedForward
 from specdec.models.stack import BaseStack, Stack, rows_per_source
 
@@ -72,8 +72,8 @@ class NativeStack(BaseStack):
         self,
         x: Tensor,
         lengths: list[int] | None = None,
-        memory: Cache | None = None,
-        past: Cache | None = None,
+        memory: KVCache | None = None,
+        past: KVCache | None = None,
         each_layer: Tensor | None = None,
         segments: None = None,
     ) -> Tensor:
@@ -105,7 +105,7 @@ class NativeStack(BaseStack):
         return x
 
 
-def _cache(cache: Cache | None, lengths: array) -> tuple[int, ...]:
+def _cache(cache: KVCache | None, lengths: array) -> tuple[int, ...]:
     return (
         (0,) * 7 if cache is None else (cache.states.data_ptr(), lengths.buffer_info()[0], *cache.states.stride()[:5])
     )

@@ -15,6 +15,7 @@ _MAKING_DATA = {"train", "distill", "prepare"}
 _READERS = {  # the tasks that read a key, or the keys under it; the longest match counts, and with none all do
     "input": _DECODING,
     "output": {"generate"},
+    "targets": {"generate"},
     "trace": {"generate"},
     "logger": {"train", "adapt", "evaluate", "dashboard"},
     "decoding": _DECODING,

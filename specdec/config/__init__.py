@@ -26,6 +26,7 @@ class Config:
     output_dir: str = "outputs/${name}"
     input: str | None = None
     output: str | None = None
+    targets: str | None = None  # task=generate scores this file's lines, and writes none of its own
     trace: bool = False  # task=generate shows each output round by round, on standard error
     seed: int = 0
     smoke: bool = False  # debug=smoke: stand-ins for the corpus and the models

@@ -12,6 +12,7 @@ SCHEDULES = ("inverse_sqrt", "linear")
 @dataclass
 class VerifierConfig:
     path: str | None = None
+    revision: str | None = None  # a branch, tag or commit of a model on the Hugging Face Hub
 
 
 @dataclass

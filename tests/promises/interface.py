@@ -8,8 +8,6 @@ from operator import attrgetter
 
 import hydra
 from omegaconf import OmegaConf
-from specdec.models.huggingface import FAMILIES
-from specdec.models.tuning import KERNELS, PRECISIONS
 
 import specdec
 from specdec.cli import CONF
@@ -19,6 +17,8 @@ from specdec.data.batching import Batch
 from specdec.decoding.settings import Settings
 from specdec.evaluation.analyses import ANALYSES
 from specdec.evaluation.systems import SYSTEMS
+from specdec.models.huggingface import FAMILIES
+from specdec.models.tuning import KERNELS, PRECISIONS
 from specdec.tasks.dispatch import TASKS
 from tests.runs import ROOT
 

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from specdec.pretrained import read_model
-from specdec.sweeps import jobs
 
 from specdec.data import download, fairseq_tokenizers, prepared, resumable, states
 from specdec.evaluation import report
 from specdec.models import folder as model_folder
 from specdec.models import hub, state_folder
+from specdec.pretrained import read_model
 from specdec.storage.records import read_record
+from specdec.sweeps import jobs
 from specdec.tasks import analyse, distill, tune
 from specdec.tracking import wandb_logger
 from specdec.training import module, resuming

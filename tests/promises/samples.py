@@ -16,10 +16,10 @@ from pathlib import Path
 from unittest.mock import patch
 
 import sentencepiece
-from specdec.data.corpus import find_split
 
 import specdec
 from specdec.data import download, prepared
+from specdec.data.corpus import find_split
 from specdec.data.resumable import ResumableOutput
 from specdec.models import hub
 from specdec.storage.records import write_record

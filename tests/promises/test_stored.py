@@ -7,7 +7,6 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load, load_file
-from specdec.sweeps.jobs import Sweep
 
 from specdec.data import download
 from specdec.data.prepared import Prepared, read_vocabulary
@@ -16,6 +15,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.page import render
 from specdec.evaluation.report import FORMAT_VERSION
 from specdec.storage.records import read_record
+from specdec.sweeps.jobs import Sweep
 from specdec.tasks.distill import read_shard
 from tests.commands import read
 from tests.promises import samples

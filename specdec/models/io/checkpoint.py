@@ -38,6 +38,8 @@ class GenerationConfig:
     beam_overrides: dict[str, Any] = field(default_factory=dict)  # the fields above that differ under beam search
     languages: dict[str, int] = field(default_factory=dict)  # the token of each code that can be asked for
     language_field: str | None = None  # the field above that takes that token, if the source does not
+    # The limits in `defaults` that leave a target prefix out of their count, as `max_length` does not. Never stored.
+    limits_after_prefix: tuple[str, ...] = ()
 
     def fault(self, vocab_size: int) -> str | None:
         """What is wrong with values that came from a file, if anything."""

@@ -29,7 +29,7 @@ def write_folder(
     config = {
         "model_type": MODEL_TYPE,
         "architecture": asdict(network.architecture),
-        "generation": asdict(generation),
+        "generation": {key: value for key, value in asdict(generation).items() if key != "limits_after_prefix"},
         "provenance": provenance,
     }
     write_model(folder, config, FORMAT_VERSION, dict(network.named_parameters()), tokenizer_files)

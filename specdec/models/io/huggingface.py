@@ -160,6 +160,7 @@ def _generation(folder: Path, config: dict[str, Any], prompted: bool) -> Generat
         renormalise=options.get("renormalize_logits", False),
         total_length=options.get("max_length") if prompted else None,
         defaults=defaults,
+        limits_after_prefix=tuple(key for key in ("max_new_tokens", "min_new_tokens") if key in options),
     )
 
 

@@ -29,6 +29,7 @@ class Config:
     targets: str | None = None  # task=generate scores this file's lines, and writes none of its own
     trace: bool = False  # task=generate shows each output round by round, on standard error
     seed: int = 0
+    objective: str | None = None  # the figure that a job returns to a sweeper, such as valid/tokens_per_round
     smoke: bool = False  # debug=smoke: stand-ins for the corpus and the models
 
     verifier: VerifierConfig = field(default_factory=VerifierConfig)

@@ -18,6 +18,7 @@ from specdec.storage.files import minding_space
 TASKS = {
     "generate": "Write one line of output for each line of input.",
     "evaluate": "Time and score greedy, beam search and SpecDec; write report.json and report.html.",
+    "score": "Score a ready file of outputs against data.test, with no model.",
     "tune": "Find the fastest β, τ and block size within a quality budget, on validation data.",
     "analyse": "Run the paper's analyses: tradeoff, batching, memory and agreement.",
     "prepare": "Learn the vocabulary and tokenise the training data.",

@@ -1,16 +1,42 @@
-"""The one exception that users are meant to see."""
+"""The exceptions that users are meant to see."""
 
-import difflib
+import re
 from collections.abc import Iterable
+from difflib import SequenceMatcher
+
+_CLOSE = 0.75  # one wrong letter in four
+_MOST_LISTED = 40
 
 
 class SpecDecError(Exception):
     """Something the user can put right. The message names the cause and the remedy."""
 
 
+class QueueFullError(SpecDecError):
+    """As many calls are waiting as the decoder's `max_queued` allows. The same call may succeed later."""
+
+
+class OutOfMemoryError(SpecDecError, MemoryError):
+    """A request needs more memory than there is."""
+
+
 def unknown(kind: str, name: object, choices: Iterable[str]) -> SpecDecError:
-    """The error for a name that is not among `choices`: it offers the nearest, or else lists them all."""
+    """The error for a name that is not among `choices`: it offers a close match, or else lists them."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(str(name), choices, n=1)
-    remedy = f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(choices)}."
-    return SpecDecError(f"Unknown {kind} {name!r}. {remedy}")
+    nearest = max(choices, key=lambda choice: _likeness(str(name), choice), default="")
+    if _likeness(str(name), nearest) >= _CLOSE:
+        return SpecDecError(f"Unknown {kind} {name!r}. Did you mean {nearest!r}?")
+    section = [choice for choice in choices if choice.rpartition(".")[0] == str(name).rpartition(".")[0]] or choices
+    listed = ", ".join(section[:_MOST_LISTED]) + ", ..." * (len(section) > _MOST_LISTED)
+    return SpecDecError(f"Unknown {kind} {name!r}. Choose from: {listed}.")
+
+
+def _likeness(name: str, choice: str) -> float:
+    """That of the least alike of the dotted parts, so that a shared section counts for nothing."""
+    digits = [re.findall(r"\d+", text) for text in (name, choice)]
+    if all(digits) and digits[0] != digits[1]:  # int4 is no misspelling of int8
+        return 0.0
+    ours, theirs = name.lower().split("."), choice.lower().split(".")
+    if len(ours) != len(theirs):  # the right name under the wrong section
+        return _CLOSE if ours[-1] == theirs[-1] else 0.0
+    return min(SequenceMatcher(None, *pair).ratio() for pair in zip(ours, theirs, strict=True))

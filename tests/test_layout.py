@@ -11,7 +11,7 @@ from specdec.moved import MOVED
 PACKAGE = Path(__file__).resolve().parents[1] / "specdec"
 ORDER = [  # each may import only from the lines above its own
     ["errors", "console", "moved"],
-    ["storage", "installation"],
+    ["storage", "installation", "checks"],
     ["models", "data"],
     ["decoding"],
     ["config", "api"],

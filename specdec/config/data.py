@@ -13,6 +13,11 @@ class DataConfig:
     test: str | None = None
     source: str = "en"  # the two sides: languages, file endings, columns or fields
     target: str = "de"
+    references: list[str] | None = None  # further references, each named as the target is
+    encoding: str | None = None  # of the splits and of `input`; by default UTF-8
+    columns: list[str] | None = None  # of a table, by name or number: the source's, the target's, further references'
+    separator: str | None = None  # of a table with no header
+    lists: str | None = None  # what a list in the target's field holds: "references" or "sentences"
     limit: int | None = None
     samples: dict[str, str] | None = None  # a bundled stand-in for a test split that is absent
     toy: bool = False  # the default root is the generated toy corpus

@@ -6,7 +6,7 @@ import os
 import tarfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from filelock import FileLock
 
 from specdec.data.corpora.corpus import MissingSplitError, find_split
 from specdec.data.corpora.download import DownloadError, download
-from specdec.data.formats.base import Split, TextPair
+from specdec.data.formats.base import Reading, Split, TextPair
 from specdec.storage.cache import cache_root, unwritable_cache
 from specdec.storage.files import replacing
 
@@ -100,13 +100,18 @@ def corpora_folder(root: str | Path | None) -> Path:
 
 
 def open_split(
-    name: str, sides: tuple[str, str], root: str | Path | None = None, segmented: bool = False, fetch: bool = True
+    name: str,
+    sides: tuple[str, str],
+    root: str | Path | None = None,
+    segmented: bool = False,
+    fetch: bool = True,
+    reading: Reading | None = None,
 ) -> Split:
     """The split `name` under `root` or $SPECDEC_DATA, which are only read, or else in the cache, which is filled."""
     given, folder = root or os.environ.get("SPECDEC_DATA"), corpora_folder(root)
     path = folder / Path(name).expanduser()
     try:
-        return find_split(path, *sides, segmented)
+        return replace(find_split(path, *sides, segmented), reading=reading or Reading())
     except MissingSplitError as error:
         if name in _STARTS:
             whole = open_split(_STARTS[name][0], sides, root, segmented, fetch)

@@ -68,19 +68,19 @@ def decoded(chunks: Iterable[bytes], name: str, encoding: str = "utf-8") -> Iter
         yield text
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     with open_binary(path) as stream:
-        yield from itertools.chain.from_iterable(arriving_lines(stream, str(path)))
+        yield from itertools.chain.from_iterable(arriving_lines(stream, str(path), encoding))
 
 
-def arriving_lines(stream: BufferedIOBase, name: str) -> Iterator[list[str]]:
+def arriving_lines(stream: BufferedIOBase, name: str, encoding: str | None = None) -> Iterator[list[str]]:
     """Yield lines in groups as they arrive, so that a pipe is answered without waiting for its end.
 
     Only a line feed or CRLF ends a line. Text is UTF-8 unless a byte-order mark says otherwise, and comes
     out with its accents composed (NFC).
     """
     pending, count = "", 0
-    for text in decoded(iter(lambda: read_chunk(stream, name), b""), name):
+    for text in decoded(iter(lambda: read_chunk(stream, name), b""), name, encoding or "utf-8"):
         *lines, pending = (pending + text).split("\n")
         # Any other line lies within one chunk, which is far below the limit.
         for number, line in ((count + 1, lines[0] if lines else ""), (count + len(lines) + 1, pending)):

@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
+
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.data.tokenizers.dictionary import read_dictionary
 from specdec.data.tokenizers.fairseq import Gpt2Tokenizer, SubwordTokenizer, numbers_gpt2_tokens
 from specdec.data.tokenizers.huggingface import AutomaticTokenizer
 from specdec.errors import SpecDecError
-from specdec.models.io import fairseq, hub
+from specdec.models.io import fairseq
 from specdec.models.io.checkpoint import Checkpoint
 from specdec.models.io.folder import MODEL_TYPE, model_type, read_folder
 from specdec.models.io.huggingface import read_huggingface
@@ -107,8 +109,9 @@ def _gpt2_files(file: Path) -> tuple[Path, Path]:
         encoder, merges = (file.with_name(name) for name in fairseq.GPT2_FILES)
         return encoder, merges
     try:
-        return hub.download_file(_GPT2, "vocab.json"), hub.download_file(_GPT2, "merges.txt")
-    except SpecDecError as error:
+        encoder, merges = (Path(huggingface_hub.hf_hub_download(_GPT2, name)) for name in ("vocab.json", "merges.txt"))
+        return encoder, merges
+    except Exception as error:
         raise SpecDecError(
             f"{file.name} needs GPT-2's BPE, and it could not be downloaded from {_GPT2}. "
             f"Put {' and '.join(fairseq.GPT2_FILES)} in {file.parent}."

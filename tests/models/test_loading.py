@@ -209,7 +209,7 @@ def fill_cache(mirror, but=""):
 
 def test_a_mirrors_plain_404_means_an_absent_file_and_is_asked_for_once(mirror):
     first = specdec.load(NAME).generate([[5, 2]], max_new_tokens=5)
-    assert f"/{NAME}/resolve/main/tokenizer.json" in mirror.requests
+    assert f"/{NAME}/resolve/{mirror.commit}/tokenizer.json" in mirror.requests
     mirror.requests.clear()
     assert specdec.load(NAME).generate([[5, 2]], max_new_tokens=5) == first
     assert not mirror.requests
@@ -243,7 +243,7 @@ def test_a_shard_that_the_hub_lacks_is_named(mirror):
 
 
 def test_an_unknown_name_is_not_blamed_on_the_network(mirror):
-    with pytest.raises(SpecDecError, match=r"HTTP 404.*Check the name"):
+    with pytest.raises(SpecDecError, match=r"HTTP 404.*the name"):
         specdec.load("someone/else")
 
 
@@ -252,3 +252,15 @@ def test_an_unsupported_model_is_refused_before_its_weights_come(mirror):
     with pytest.raises(SpecDecError, match="whisper"):
         specdec.load(NAME)
     assert not any("safetensors" in path for path in mirror.requests)
+
+
+def test_a_revision_is_asked_for_and_kept_apart(mirror):
+    newest = locate(NAME)
+    mirror.commit = "b" * 40
+    older = locate(NAME, "v1")
+    assert f"/{NAME}/resolve/v1/config.json" in mirror.requests and older.name == mirror.commit
+    mirror.requests.clear()
+    assert (locate(NAME), locate(NAME, "v1"), locate(NAME, mirror.commit)) == (newest, older, older)
+    assert not mirror.requests
+    with pytest.raises(SpecDecError, match="revision='v1'"):
+        locate(mirror.folder, "v1")

@@ -72,6 +72,7 @@ class Checkpoint:
     network: Network
     generation: GenerationConfig
     folder: Path  # where its tokenizer lies
+    pad: int | None = None  # the id that a batch of sources would be padded with
 
     def __post_init__(self) -> None:
         if fault := self.generation.fault(self.network.architecture.vocab_size):

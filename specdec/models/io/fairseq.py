@@ -50,7 +50,7 @@ def read_fairseq(file: Path) -> tuple[Checkpoint, dict[str, Any]]:
         ) from error
     except (TypeError, ValueError, IndexError, RuntimeError, SpecDecError) as error:
         raise SpecDecError(f"Cannot use {file} ({error}). Choose another checkpoint.") from error
-    return Checkpoint(assemble(architecture, take.ours, file), _GENERATION, file.parent), options
+    return Checkpoint(assemble(architecture, take.ours, file), _GENERATION, file.parent, _PAD), options
 
 
 def beside(file: Path, *patterns: str) -> list[Path]:

@@ -50,10 +50,10 @@ _UNSUPPORTED = {
 _UNSUPPORTED_WITH_PROMPTS = {"min_length": 0, "forced_bos_token_id": None}
 
 
-def check_family(config: dict[str, Any], name: str | Path) -> None:
-    if str(config.get("model_type")) not in FAMILIES:
+def check_family(model_type: object, name: str | Path) -> None:
+    if str(model_type) not in FAMILIES:
         raise SpecDecError(
-            f"{name} is a model of type {config.get('model_type')!r}, which specdec does not support. "
+            f"{name} is a model of type {model_type!r}, which specdec does not support. "
             f"Use one of: {', '.join(FAMILIES)}, or a model that specdec trained."
         )
 
@@ -62,8 +62,9 @@ def weight_file(folder: Path) -> Path:
     return folder / next((name for name in WEIGHT_FILES if (folder / name).exists()), WEIGHT_FILES[0])
 
 
-def shards(file: Path) -> list[str]:
-    """The names of the files that hold the weights: those that an index lists, or this one."""
+def shards(folder: Path) -> list[str]:
+    """The names of the files that hold the weights: those that an index lists, or the only one."""
+    file = weight_file(folder)
     if file.suffix != ".json":
         return [file.name]
     places = read_json(file).get("weight_map")
@@ -74,19 +75,19 @@ def shards(file: Path) -> list[str]:
 
 def read_huggingface(folder: Path) -> Checkpoint:
     config = read_json(folder / "config.json")
-    check_family(config, folder)
+    check_family(config.get("model_type"), folder)
     architecture, take = _convert(folder, config, _read_shards(folder))
     try:
         generation = _generation(folder, config, architecture.prompted)
     except (TypeError, LookupError) as error:
         raise SpecDecError(f"The generation config in {folder} is damaged ({error}). Restore it.") from error
-    return Checkpoint(assemble(architecture, take.ours, folder), generation, folder)
+    return Checkpoint(assemble(architecture, take.ours, folder), generation, folder, config.get("pad_token_id"))
 
 
 def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_files: Iterable[Path]) -> None:
     """Write `network`, which was fine-tuned from the checkpoint in `base`, so that `transformers` opens it."""
     config = read_json(base / "config.json")
-    check_family(config, base)
+    check_family(config.get("model_type"), base)
     original = _read_shards(base)
     architecture, take = _convert(base, config, original)
     ours = network.architecture
@@ -106,7 +107,7 @@ def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_file
 
 def _read_shards(folder: Path) -> dict[str, Tensor]:
     weights: dict[str, Tensor] = {}
-    for shard in shards(weight_file(folder)):
+    for shard in shards(folder):
         weights |= read_weights(folder / shard)
     return weights
 

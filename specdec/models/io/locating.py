@@ -5,22 +5,29 @@ from pathlib import Path
 
 from specdec.errors import SpecDecError
 from specdec.models.io import fairseq, hub
-from specdec.models.io.huggingface import shards, weight_file
+from specdec.models.io.huggingface import shards
 
 
-def locate(name: str | Path) -> Path:
-    """The folder or fairseq file that holds the model `name`, downloaded first if it is a Hub name."""
+def locate(name: str | Path, revision: str | None = None) -> Path:
+    """The folder or fairseq file that holds the model `name`, downloaded first if it is a Hub name.
+
+    revision: a branch, tag or commit on the Hub. The default is `main`.
+    """
     if not (isinstance(name, str | Path) and name):
         raise SpecDecError(f"{name!r:.60} does not name a model. Give a folder, a .pt file or a Hugging Face name.")
+    if not (revision is None or (isinstance(revision, str) and revision)):
+        raise SpecDecError(f"revision is {revision!r:.60}. Give a branch, a tag or a commit, as a string.")
     try:
         path = _on_disk(Path(name).expanduser())
     except (OSError, RuntimeError) as error:
         raise SpecDecError(f"Cannot open the model {name} ({error}). Check the path and its permissions.") from error
     if path is not None:
+        if revision is not None:
+            raise SpecDecError(f"{name} is on this disk, and revision={revision!r} is for the Hub. Leave it out.")
         return path
     if isinstance(name, Path) or name.endswith(".pt") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise SpecDecError(f"The model {name} does not exist. Check the path.")
-    return hub.download(name)
+    return hub.download(name, revision)
 
 
 def _on_disk(path: Path) -> Path | None:
@@ -42,5 +49,5 @@ def model_files(name: str | Path) -> list[Path]:
     path = locate(name)
     if path.is_file():
         return [path, *fairseq.beside(path, *fairseq.DICTIONARIES, *fairseq.CODES, *fairseq.GPT2_FILES)]
-    files = ["config.json", *hub.SIDE_FILES, *shards(weight_file(path))]
+    files = ["config.json", *hub.SIDE_FILES, *shards(path)]
     return [path / file for file in files if (path / file).exists()]

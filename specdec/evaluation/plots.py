@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator
 
+from specdec.evaluation.colours import Look, looks
 from specdec.storage.files import replacing
 
 _STYLE: Any = {
@@ -20,7 +21,6 @@ _STYLE: Any = {
     "axes.formatter.useoffset": False,
     "font.size": 9,
 }
-_MARKERS = "osD^vP*X"  # so that series differ in more than colour
 _COLUMNS = 3
 _WIDE_RANGE = 12  # numbers whose largest is this many times their smallest get a logarithmic axis
 
@@ -29,6 +29,7 @@ class Point(NamedTuple):
     x: float | str  # text makes the panel a bar chart
     y: float
     label: str = ""
+    spread: float | None = None  # of y, drawn as an error bar
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ class Panel:
     joined: bool = True  # by a line through each series
 
 
-def save_plot(file: Path, panels: Sequence[Panel]) -> None:
+def save_plot(file: Path, panels: Sequence[Panel], systems: Mapping[str, str] | None = None) -> None:
+    """A series has one colour in all panels. `systems` maps names to titles: these keep theirs from plot to plot."""
+    look = looks(systems or {}, [title for panel in panels for title in panel.series])
     rows = -(-len(panels) // _COLUMNS)
     columns = -(-len(panels) // rows)
     width, height = (7.0, 4.6) if len(panels) == 1 else (4.4, 3.5)
@@ -49,7 +52,7 @@ def save_plot(file: Path, panels: Sequence[Panel]) -> None:
         for number, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, number, xlabel=panel.x_title, ylabel=panel.y_title)
             named = any(isinstance(point.x, str) for points in panel.series.values() for point in points)
-            handles = _bars(axes, panel) if named else _lines(axes, panel)
+            handles = _bars(axes, panel, look) if named else _lines(axes, panel, look)
             if any(panel.series) and list(panel.series) not in legends:
                 legends.append(list(panel.series))
                 axes.legend(handles, list(panel.series), framealpha=0.6)
@@ -57,15 +60,16 @@ def save_plot(file: Path, panels: Sequence[Panel]) -> None:
             figure.savefig(temporary, format="png", dpi=130)
 
 
-def _lines(axes: Axes, panel: Panel) -> list[Any]:
+def _lines(axes: Axes, panel: Panel, look: Mapping[str, Look]) -> list[Any]:
     handles = []
-    for index, points in enumerate(panel.series.values()):
-        style = _MARKERS[index % len(_MARKERS)] + ("-" if panel.joined and len(points) > 1 else "")
-        [line] = axes.plot([point.x for point in points], [point.y for point in points], style, markersize=5)
-        handles.append(line)
-        for x, y, label in points:
-            place = {"xytext": (4, 4), "textcoords": "offset points"}
-            axes.annotate(label, (float(x), y), fontsize=7, color=line.get_color(), **place)  # type: ignore[arg-type]
+    for title, points in panel.series.items():
+        colour, marker = look[title]
+        style = marker + ("-" if panel.joined and len(points) > 1 else "")
+        handles += axes.plot([at.x for at in points], [at.y for at in points], style, color=colour, markersize=5)
+        for x, y, label, spread in points:
+            axes.annotate(label, (float(x), y), (4, 4), textcoords="offset points", fontsize=7, color=colour)
+            if spread:
+                axes.errorbar(x, y, spread, color=colour, linewidth=1, capsize=2)
     places = sorted({float(point.x) for points in panel.series.values() for point in points})
     if places[0] > 0 and places[-1] >= _WIDE_RANGE * places[0]:
         axes.set_xscale("log")
@@ -79,12 +83,15 @@ def _lines(axes: Axes, panel: Panel) -> list[Any]:
     return handles
 
 
-def _bars(axes: Axes, panel: Panel) -> list[Any]:
+def _bars(axes: Axes, panel: Panel, look: Mapping[str, Look]) -> list[Any]:
     names = list(dict.fromkeys(str(point.x) for points in panel.series.values() for point in points))
     width, handles = 0.8 / len(panel.series), []
-    for index, points in enumerate(panel.series.values()):
+    for index, (title, points) in enumerate(panel.series.items()):
         places = [names.index(str(point.x)) - 0.4 + (index + 0.5) * width for point in points]
-        handles.append(axes.bar(places, [point.y for point in points], width))
+        colours = [look.get(title or str(point.x), look[title]).colour for point in points]  # a bar may be a system
+        spreads = [point.spread or 0 for point in points]
+        heights, errors = [point.y for point in points], spreads if any(spreads) else None
+        handles.append(axes.bar(places, heights, width, color=colours, yerr=errors, capsize=2))
         axes.bar_label(handles[-1], fmt="%.3g", fontsize=8)
     short = [name if len(name) <= 30 else f"…{name[-29:]}" for name in names]
     axes.set_xticks(range(len(names)), short, rotation=20, ha="right", rotation_mode="anchor")

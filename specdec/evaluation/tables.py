@@ -1,4 +1,4 @@
-"""A table of results: in the terminal, as Markdown and as CSV. Its cells are text in all three."""
+"""A table of results: in the terminal, and as Markdown, CSV and LaTeX. Text stays text in all four."""
 
 import csv
 import io
@@ -14,22 +14,66 @@ from rich.text import Text
 
 from specdec.storage.files import write_text
 
+ENDINGS = (".md", ".csv", ".tex")
+
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no emphasis
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.,]*%?$)")  # how a spreadsheet knows one
+_FORMULA = re.compile(r"[\t\r\n]|\s*([=@＝＠]|[-+－＋](?![\d.,]*%?$))")  # how a spreadsheet knows one
+_LATEX = str.maketrans(
+    {
+        **{special: f"\\{special}" for special in "#$%&_{}"},
+        **{mark: f"{{{mark}}}" for mark in "[*"},  # at the start of a row, either would belong to the \\ before it
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "`": r"\textasciigrave{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        '"': r"\texttt{\char34}",
+        # Our own symbols, which pdfLaTeX does not take as they are.
+        "β": r"$\beta$",
+        "τ": r"$\tau$",
+        "×": r"$\times$",
+        "±": r"$\pm$",
+        "→": r"$\rightarrow$",
+        "✓": r"$\surd$",
+        "✗": r"$\times$",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Number:
+    """A figure in a table. People see it in `form`, and CSV holds it unrounded."""
+
+    value: float
+    form: str = "{:.2f}"
+    spread: float | None = None  # shown after ±; in CSV it has a column of its own
+
+    def __str__(self) -> str:
+        return " ± ".join(self.form.format(number) for number in (self.value, self.spread) if number is not None)
+
+
+Cell = str | Number
 
 
 @dataclass(frozen=True)
 class Table:
     header: Sequence[str]  # a line break in a title is for the terminal alone
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[Cell]]
     notes: Sequence[str] = ()
+    spread: str = "±"  # what CSV adds to a title for the column of its spreads
 
     @property
     def titles(self) -> list[str]:
         return [re.sub(r"(?<=[./-])\n", "", title).replace("\n", " ") for title in self.header]
 
+    @property
+    def shown(self) -> list[list[str]]:
+        return [list(map(str, row)) for row in self.rows]
+
     def print(self) -> None:
-        print_table(self.header, self.rows)
+        print_table(self.header, self.shown)
         for note in self.notes:
             print(note)
 
@@ -38,24 +82,51 @@ class Table:
             return f"| {' | '.join(cells)} |\n"
 
         rule = line("---:" if index else "---" for index in range(len(self.header)))
-        head, *body = (line(map(_escaped, cells)) for cells in (self.titles, *self.rows))
-        return "".join([head, rule, *body, *(f"\n{_escaped(note)}\n" for note in self.notes)])
+        head, *body = (line(map(_as_markdown, cells)) for cells in (self.titles, *self.shown))
+        return "".join([head, rule, *body, *(f"\n{_as_markdown(note)}\n" for note in self.notes)])
 
     def csv(self) -> str:
+        columns: list[list[str | float | None]] = []
+        for index, title in enumerate(self.titles):
+            cells = [row[index] for row in self.rows]
+            columns.append([_as_csv(cell) for cell in (title, *cells)])
+            spreads = [cell.spread if isinstance(cell, Number) else None for cell in cells]
+            if any(spread is not None for spread in spreads):
+                columns.append([_as_csv(f"{title} {self.spread}"), *spreads])
         text = io.StringIO()
-        cells = ([f"'{cell}" if _FORMULA.match(cell) else cell for cell in row] for row in (self.titles, *self.rows))
-        csv.writer(text, lineterminator="\n").writerows(cells)
+        csv.writer(text, lineterminator="\n").writerows(zip(*columns, strict=True))
         return text.getvalue()
 
+    def latex(self) -> str:
+        """A `tabular` with booktabs' rules, to `\\input`. The notes are comments, from which to write a caption."""
+        head, *body = (" & ".join(map(_as_latex, cells)) + r" \\" for cells in (self.titles, *self.shown))
+        begin = rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}"
+        notes = (f"% {_as_latex(note)}" for note in self.notes)
+        return "\n".join([*notes, begin, r"\toprule", head, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+
+    def write(self, stem: Path) -> None:
+        """Write `<stem>.md`, `<stem>.csv` and `<stem>.tex`."""
+        for ending, text in zip(ENDINGS, (self.markdown(), self.csv(), self.latex()), strict=True):
+            write_text(stem.with_name(stem.name + ending), text)
+
     def publish(self, stem: Path) -> None:
-        """Write `<stem>.md` and `<stem>.csv`, and print."""
-        write_text(stem.with_suffix(".md"), self.markdown())
-        write_text(stem.with_suffix(".csv"), self.csv())
+        self.write(stem)
         self.print()
 
 
-def _escaped(text: str) -> str:
+def _as_markdown(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", " ".join(text.splitlines()))
+
+
+def _as_csv(cell: Cell) -> str | float:
+    if isinstance(cell, Number):
+        return cell.value
+    text = re.sub(r"\r\n?", "\n", cell)  # the writer would not quote a lone carriage return, which ends a row
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _as_latex(text: str) -> str:
+    return re.sub(r"([-',])(?=\1)", r"\1{}", " ".join(text.splitlines()).translate(_LATEX))  # -- would be one dash
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -3,10 +3,12 @@ import html
 import re
 
 from markdown_it import MarkdownIt
+from matplotlib.colors import to_hex
+from matplotlib.figure import Figure
 
 from specdec.evaluation.plots import Panel, Point, save_plot
 from specdec.evaluation.report import figures_table
-from specdec.evaluation.tables import Table
+from specdec.evaluation.tables import Number, Table
 
 AWKWARD = ["a|b", "<b>x</b>", "[red]x[/red]", "*x* _y_ `z`", "a\\", "&amp;", "$\\oops$", "[x](y)", "snake_case"]
 
@@ -21,8 +23,32 @@ def test_cells_are_text_in_the_terminal_and_in_markdown(capsys, tmp_path):
 
 
 def test_a_spreadsheet_takes_no_cell_for_a_formula():
-    text = Table(["name"], [["=1+1"], ["-1.5"], ["@x"], ["-x"], ["a,b"]]).csv()
-    assert [cell for [cell] in csv.reader(text.splitlines())] == ["name", "'=1+1", "-1.5", "'@x", "'-x", "a,b"]
+    text = Table(["name"], [["=1+1"], ["-1.5"], ["@x"], ["-x"], ["a,b"], [" =1"], ["＝1"], [Number(-1e-9)]]).csv()
+    cells = [cell for [cell] in csv.reader(text.splitlines())]
+    assert cells == ["name", "'=1+1", "-1.5", "'@x", "'-x", "a,b", "' =1", "'＝1", "-1e-09"]
+
+
+def test_csv_is_unrounded_and_gives_spreads_their_own_column(tmp_path):
+    rows = [["a", Number(1 / 3, "{:.1f}", 0.125), Number(1234.5, "{:,.0f}×")], ["b", Number(2), ""]]
+    Table(["system", "ms", "speed"], rows, spread="sd").write(tmp_path / "v1.5")
+    assert (tmp_path / "v1.5.csv").read_text() == f"system,ms,ms sd,speed\na,{1 / 3},0.125,1234.5\nb,2,,\n"
+    assert "| a | 0.3 ± 0.1 | 1,234× |" in (tmp_path / "v1.5.md").read_text(encoding="utf-8")
+
+
+def test_cells_are_text_in_latex():
+    rows = [["[a]_b & 5% #1", Number(2, "{:.1f}×", 0.1)], ["*\\input{x} $~^", "<--|\n>"]]
+    assert Table(["β", "ms an\nexample"], rows, ["one\n\\two"]).latex().splitlines() == [
+        r"% one \textbackslash{}two",
+        r"\begin{tabular}{lr}",
+        r"\toprule",
+        r"$\beta$ & ms an example \\",
+        r"\midrule",
+        r"{[}a]\_b \& 5\% \#1 & 2.0$\times$ $\pm$ 0.1$\times$ \\",
+        r"{*}\textbackslash{}input\{x\} \$\textasciitilde{}\textasciicircum{} & "
+        r"\textless{}-{}-\textbar{} \textgreater{} \\",
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
 
 
 def test_nearly_all_is_never_rounded_to_all():
@@ -35,3 +61,16 @@ def test_labels_of_a_plot_are_not_read_as_mathematics(tmp_path):
     lines = Panel("x", "y", {"": [Point(1.0, 1.0, "$\\oops$"), Point(1000.123, 2.0)]})
     save_plot(tmp_path / "plot.png", [bars, lines])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_system_keeps_its_colour_whatever_else_is_plotted(tmp_path, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, file, **_: (drawn.extend(figure.axes), file.touch()))
+    systems = {"greedy": "greedy", "beam": "beam 5", "mine": "mine"}
+    for titles in (["greedy", "beam 5", "mine"], ["β=2", "mine", "beam 5"]):
+        save_plot(tmp_path / "plot.png", [Panel("x", "y", {title: [Point(1.0, 1.0)] for title in titles})], systems)
+    bars = Panel("", "y", {"": [Point("mine", 1.0, spread=0.1), Point("beam 5", 2.0)]})
+    save_plot(tmp_path / "plot.png", [bars], systems)
+    (greedy, beam, mine), (other, *again) = ([line.get_color() for line in axes.lines] for axes in drawn[:2])
+    assert again == [to_hex(bar.get_facecolor()) for bar in drawn[2].patches] == [mine, beam]
+    assert len({greedy, beam, mine, other}) == 4

@@ -25,9 +25,12 @@ from torch import distributed
 
 from specdec.cluster.placement import on_device, place
 from specdec.cluster.ranks import Ranks
+from specdec.cluster.signals import ignore_warnings
 from specdec.config import Config
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -47,12 +50,16 @@ def launch(config: Config, work: Callable[..., T], **own: Any) -> T:
     ranks, address, started = place(config)
     if ranks.size == 1:
         return work(on_device(config, ranks), ranks, **own)
+    if address and ranks.first:
+        log.info("Waiting for %d ranks to meet at %s", ranks.size, address)
     threads = torch.get_num_threads()
     if not started:
         config = replace(config, threads=config.threads or max(1, threads // ranks.per_node))
     with tempfile.TemporaryDirectory(prefix="specdec-") as folder:
         address = address or f"file://{Path(folder) / 'rendezvous'}"
-        others = [] if started else [replace(ranks, rank=ranks.rank + n) for n in range(1, ranks.per_node)]
+        others = (
+            [] if started else [replace(ranks, rank=ranks.rank + n, local_rank=n) for n in range(1, ranks.per_node)]
+        )
         try:
             with _children([(config, work, other, address) for other in others]):
                 return _join(config, work, ranks, address, **own)
@@ -71,7 +78,7 @@ def _join(config: Config, work: Callable[..., T], ranks: Ranks, address: str, **
     try:
         backend = "nccl" if ranks.devices else "gloo"
         distributed.init_process_group(backend, address, _TIMEOUT, ranks.size, ranks.rank)
-        ranks = replace(ranks, group=distributed.new_group(backend="gloo", timeout=_PATIENCE))
+        ranks = replace(ranks, group=distributed.new_group(backend="gloo", timeout=_PATIENCE)).counted()
         result = work(config, ranks, **own)
         ranks.barrier()
         return result
@@ -139,6 +146,7 @@ def _child(messages: Connection, *job: Any) -> None:
         parent.join()
         os._exit(1)
 
+    ignore_warnings()
     threading.Thread(target=follow_parent, daemon=True).start()
     try:
         _join(*job)

@@ -1,54 +1,103 @@
 """Which rank this process is, and on which device: from the config, or from torchrun's or SLURM's environment."""
 
+import logging
 import os
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from specdec.checks import Count, check_value
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError
 from specdec.models.devices import find_device
 
+if TYPE_CHECKING:
+    from lightning.fabric.plugins.environments import ClusterEnvironment
 
-def place(config: Config) -> tuple[Ranks, str | None, bool]:
-    """This process's rank, where the ranks meet if not in a file, and whether a launcher has started them all."""
-    options, environment = config.trainer, os.environ
-    device = find_device(config.device)
+log = logging.getLogger(__name__)
+
+
+class Placement(NamedTuple):
+    ranks: Ranks
+    address: str | None = None  # where the ranks meet; those of one node that are started here meet in a file
+    started: bool = False  # whether a launcher has started them all
+
+
+def place(config: Config) -> Placement:
+    options, device = config.trainer, find_device(config.device)
     on_gpus = options.get("accelerator") != "cpu" and device.type == "cuda"
     devices, nodes = _devices(options.get("devices"), on_gpus), options.get("num_nodes")
-    if nodes is not None and (not isinstance(nodes, int) or nodes < 1):
-        raise SpecDecError(f"trainer.num_nodes must be a whole number of at least 1, not {nodes!r}.")
+    check_value("trainer.num_nodes", nodes, Count | None)
 
-    address: str | None = "env://"
-    if launched := _launched():
-        rank, size, per_node, address = launched
-        if size % per_node:
-            raise SpecDecError(f"{size} ranks do not spread evenly over the nodes. Start as many on each.")
-        if len(devices) not in (1, per_node) or nodes not in (None, size // per_node):
-            raise SpecDecError(
-                f"The launcher started {per_node} ranks on each of {size // per_node} nodes, which is not what "
-                "trainer.devices and trainer.num_nodes say. Leave those two out."
-            )
-        devices = devices if len(devices) == per_node else list(range(per_node))
-    elif nodes in (None, 1):
-        rank, size, address = 0, len(devices), None
-        devices = [device.index] if devices == [0] and device.index else devices
-    else:
-        node = environment.get("NODE_RANK", "")
-        if not (node.isdecimal() and int(node) < nodes and {"MASTER_ADDR", "MASTER_PORT"} <= environment.keys()):
-            raise SpecDecError(
-                f"trainer.num_nodes={nodes} needs a launcher. Use torchrun or srun, or run this command on each node "
-                f"with MASTER_ADDR, MASTER_PORT and NODE_RANK (0 to {nodes - 1}) set."
-            )
-        rank, size = int(node) * len(devices), nodes * len(devices)
+    ranks, address, started = _by_launcher(nodes, len(devices)) or _by_config(nodes or 1, len(devices))
+    if len(devices) != ranks.per_node:
+        devices = list(range(ranks.per_node))
+    elif ranks.size == 1 and devices == [0] and device.index:
+        devices = [device.index]
     if on_gpus and max(devices) >= torch.cuda.device_count():
         raise SpecDecError(
             f"A rank needs GPU {max(devices)}, and this process sees {torch.cuda.device_count()}. Lower "
             "trainer.devices, or let every rank see all its node's GPUs (under SLURM, --gpus-per-node)."
         )
-    return Ranks(rank, size, len(devices), tuple(devices) if on_gpus else ()), address, launched is not None
+    return Placement(replace(ranks, devices=tuple(devices) if on_gpus else ()), address, started)
+
+
+def _by_launcher(nodes: int | None, devices: int) -> Placement | None:
+    from specdec.cluster.environments import Srun, Torchrun  # Lightning is slow to import
+
+    launcher: Srun | Torchrun
+    if Torchrun.detect():  # first, since srun may have started it
+        launcher = Torchrun()
+        ranks = launcher.ranks(devices if devices > 1 else nodes and launcher.world_size() // nodes)
+    elif Srun.detect():
+        launcher = Srun()
+        ranks = launcher.ranks()
+    else:
+        return None
+    if devices not in (1, ranks.per_node) or nodes not in (None, ranks.nodes):
+        raise SpecDecError(
+            f"The launcher started {ranks.per_node} ranks on each of {ranks.nodes} nodes, which is not what "
+            "trainer.devices and trainer.num_nodes say. Leave those two out."
+        )
+    return Placement(ranks, _address(launcher), started=True)
+
+
+def _by_config(nodes: int, devices: int) -> Placement:
+    """As in Lightning, NODE_RANK numbers the nodes, and LOCAL_RANK means that the user starts every rank."""
+    from lightning.fabric.plugins.environments import LightningEnvironment
+
+    size, environment = nodes * devices, LightningEnvironment()
+    if size < (tasks := int(os.environ.get("SLURM_NTASKS") or 1)):
+        log.warning("This SLURM job has %d tasks, and the run uses %d. For a rank in each, use srun.", tasks, size)
+    # A torchrun of one process sets LOCAL_RANK too, and leaves the other devices to that process.
+    started = environment.creates_processes_externally and os.environ.get("WORLD_SIZE") != "1"
+    if size == 1 or (nodes == 1 and not started):
+        return Placement(Ranks(size=size, per_node=devices))
+
+    if nodes > 1 and not (_below("NODE_RANK", nodes) and {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys()):
+        raise SpecDecError(
+            f"trainer.num_nodes={nodes} needs a launcher. Use torchrun or srun, or run this command on each node "
+            f"with MASTER_ADDR, MASTER_PORT and NODE_RANK (0 to {nodes - 1}) set."
+        )
+    if started and not (_below("LOCAL_RANK", devices) and "MASTER_PORT" in os.environ):
+        raise SpecDecError(
+            f"LOCAL_RANK is set, so specdec starts no ranks. Unset it, or run this command {devices} times on a node "
+            f"with MASTER_PORT and LOCAL_RANK (0 to {devices - 1}) set."
+        )
+    node, local = environment.node_rank() if nodes > 1 else 0, environment.local_rank()
+    ranks = Ranks(node * devices + local, size, devices, local_rank=local, node=node)
+    return Placement(ranks, _address(environment), started)
+
+
+def _below(variable: str, count: int) -> bool:
+    return os.environ.get(variable) in map(str, range(count))
+
+
+def _address(environment: "ClusterEnvironment") -> str:
+    host = environment.main_address
+    return f"tcp://{f'[{host}]' if ':' in host else host}:{environment.main_port}"
 
 
 def _devices(asked: Any, on_gpus: bool) -> list[int]:
@@ -61,25 +110,6 @@ def _devices(asked: Any, on_gpus: bool) -> list[int]:
     raise SpecDecError(
         f"trainer.devices must be a number of at least 1, auto, or on GPUs a list such as [0,2], not {asked!r}."
     )
-
-
-def _launched() -> tuple[int, int, int, str] | None:
-    """The rank, the number of ranks in all and on a node, and their meeting place, under torchrun or SLURM."""
-    environment = os.environ
-    if int(environment.get("WORLD_SIZE") or 1) > 1 and "RANK" in environment:
-        size = int(environment["WORLD_SIZE"])
-        return int(environment["RANK"]), size, int(environment.get("LOCAL_WORLD_SIZE") or size), "env://"
-    if int(environment.get("SLURM_NTASKS") or 1) > 1:
-        from lightning.fabric.plugins.environments import SLURMEnvironment  # slow to import
-
-        if SLURMEnvironment.detect():
-            slurm = SLURMEnvironment()
-            rank, size = slurm.global_rank(), slurm.world_size()
-            per_node = -(-size // int(environment.get("SLURM_NNODES") or 1))
-            if rank % per_node != slurm.local_rank():
-                raise SpecDecError("SLURM has not numbered the tasks node by node. Set --ntasks-per-node.")
-            return rank, size, per_node, f"tcp://{slurm.main_address}:{slurm.main_port}"
-    return None
 
 
 def on_device(config: Config, ranks: Ranks) -> Config:

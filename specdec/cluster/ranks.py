@@ -3,14 +3,17 @@
 import time
 import uuid
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch import distributed
 
 from specdec.errors import SpecDecError
 from specdec.storage.files import write_text
+
+if TYPE_CHECKING:
+    from lightning import Trainer
 
 T = TypeVar("T")
 
@@ -26,6 +29,15 @@ class Ranks:
     per_node: int = 1
     devices: tuple[int, ...] = ()  # the GPU of each rank on a node; none on CPUs
     group: Any = None  # carries Python objects, over gloo
+    local_rank: int = 0  # among those of its node
+    node: int = 0
+
+    @classmethod
+    def from_trainer(cls, trainer: "Trainer") -> "Ranks":
+        """The ranks of any Lightning Trainer, over its own process group. Call it once that is set up, as in a hook."""
+        devices = tuple(trainer.device_ids) if trainer.strategy.root_device.type == "cuda" else ()
+        place = {"local_rank": trainer.local_rank, "node": trainer.node_rank}
+        return cls(trainer.global_rank, trainer.world_size, trainer.num_devices, devices, **place)
 
     @property
     def first(self) -> bool:
@@ -33,8 +45,19 @@ class Ranks:
         return self.rank == 0
 
     @property
-    def local_rank(self) -> int:
-        return self.rank % self.per_node
+    def nodes(self) -> int:
+        return self.size // self.per_node
+
+    def counted(self) -> "Ranks":
+        """These ranks with the number on a node that they find by asking each other. Uneven nodes are refused."""
+        places = self.gather(self.local_rank)
+        per_node = max(places) + 1
+        if sorted(places) != sorted(rank % per_node for rank in range(self.size)) or self.size % per_node:
+            raise SpecDecError(f"The nodes do not run as many ranks each: the local ranks are {places}.")
+        if per_node == self.per_node:
+            return self
+        devices = tuple(range(per_node)) if self.devices else ()
+        return replace(self, per_node=per_node, devices=devices, node=self.rank // per_node)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in the order of ranks, on every rank."""
@@ -76,7 +99,7 @@ class Ranks:
 
     def require_shared(self, folder: Path, setting: str) -> None:
         """Refuse a `folder` that is not the same one on every node."""
-        if self.size == self.per_node:
+        if self.nodes == 1:
             return
         marker = folder / self.once(lambda: f".shared-{uuid.uuid4().hex}")
         self.once(lambda: write_text(marker, ""))

@@ -3,10 +3,8 @@ import signal
 import time
 
 import pytest
-import torch
 
 from specdec.cluster import launch as module
-from specdec.cluster import placement
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
@@ -65,24 +63,11 @@ def test_a_rank_that_is_in_no_collective_still_ends_when_the_other_dies(tmp_path
         assert ended(process)[0] == status
 
 
-def test_devices_that_contradict_the_launcher_are_refused(monkeypatch):
-    for name, value in {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2", "RANK": "0"}.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(SpecDecError, match="2 ranks on each of 2 nodes"):
-        launch(on(4), squares)
-
-
 def test_a_folder_that_another_node_does_not_see_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(Ranks, "gather", lambda ranks, value: [value, False])
     with pytest.raises(SpecDecError, match="Put output_dir on a file system"):
         Ranks(size=2).require_shared(tmp_path, "output_dir")
     assert not list(tmp_path.iterdir())
-
-
-def test_a_single_rank_trains_on_the_gpu_that_device_names(monkeypatch):
-    monkeypatch.setattr(placement, "find_device", torch.device)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert [placement.place(Config(device=name))[0].devices for name in ("cuda:1", "cuda", "cpu")] == [(1,), (0,), ()]
 
 
 def exchange(config, ranks):

@@ -65,8 +65,8 @@ def test_a_rank_that_dies_ends_the_other_with_an_error_and_fewer_ranks_can_go_on
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     # What srun gives each task of a job on one node.
-    job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2", "SLURM_NNODES": "1", "SLURM_JOB_NAME": "train"}
-    job |= {"SLURM_NODELIST": "127.0.0.1", "MASTER_PORT": port, "FAULT": "kill-rank-1"}
+    job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
+    job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": port, "FAULT": "kill-rank-1"}
     command = (FAULTY, *LONGER, "output_dir=bereft")
     with (
         started(folder, *command, **job, SLURM_PROCID="0", SLURM_LOCALID="0") as first,

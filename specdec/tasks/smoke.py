@@ -15,7 +15,7 @@ from specdec.errors import SpecDecError
 from specdec.installation import PROGRAM
 from specdec.storage.cache import cached
 from specdec.tasks.corpora import SPLITS
-from specdec.tasks.inputs import experiment_behind
+from specdec.tasks.stages import experiment_behind
 
 log = logging.getLogger(__name__)
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
+from specdec.models.devices import upload
 
 
 class AbsolutePositions(nn.Module):
@@ -13,7 +14,7 @@ class AbsolutePositions(nn.Module):
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
-        self.offset = architecture.position_offset
+        self.offset, self.padding = architecture.position_offset, architecture.padding_token
         rows, width = architecture.max_positions + self.offset, architecture.width
         if architecture.positions == "learned":
             self.weight = nn.Parameter(torch.empty(rows, width))
@@ -30,6 +31,15 @@ class AbsolutePositions(nn.Module):
         """(count, width) for consecutive positions. In a small model's step, each operation saved shows."""
         vectors = self.weight[self.offset + start : self.offset + start + count]
         return vectors if vectors.shape[0] == count else self(torch.arange(start, start + count, device=vectors.device))
+
+    def skipping_padding(self, tokens: Tensor, starts: list[int] | None) -> Tensor:
+        """M2M100's vectors for (rows, tokens): zero for padding, which is counted only once it is in the KV cache."""
+        real = tokens != self.padding
+        if starts is None:
+            positions = real.cumsum(1) - 1
+        else:
+            positions = torch.arange(tokens.shape[1], device=tokens.device) + upload(starts, tokens.device)[:, None]
+        return self(positions) * real[..., None]
 
 
 def _sinusoids(rows: int, width: int) -> Tensor:

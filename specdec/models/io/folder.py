@@ -17,6 +17,7 @@ from specdec.storage.records import read_json, read_record, write_record
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "specdec"
+_IF_SET = ("source_vocab_size", "padding_token")  # stored only then, so that any release opens the other models
 
 
 def write_folder(
@@ -26,9 +27,10 @@ def write_folder(
     tokenizer_files: Iterable[Path],
     provenance: dict[str, Any],
 ) -> None:
+    shape = asdict(network.architecture)
     config = {
         "model_type": MODEL_TYPE,
-        "architecture": asdict(network.architecture),
+        "architecture": {key: value for key, value in shape.items() if value is not None or key not in _IF_SET},
         "generation": {key: value for key, value in asdict(generation).items() if key != "limits_after_prefix"},
         "provenance": provenance,
     }

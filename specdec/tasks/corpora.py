@@ -1,12 +1,13 @@
 """The corpora that a config names."""
 
 import glob
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from specdec.config.data import DataConfig
-from specdec.data.corpora.corpus import JoinedTargets, MissingSplitError
+from specdec.data.corpora.corpus import JoinedTargets, MissingSplitError, PooledReferences
 from specdec.data.corpora.standard import corpora_folder, open_split, published
 from specdec.data.corpora.toy import toy_root
 from specdec.data.formats.base import Split
@@ -23,10 +24,24 @@ def split(data: DataConfig, name: str) -> Split:
     path = getattr(data, name)
     if not path:
         raise SpecDecError(f"This task needs data.{name}. Set it, or choose an experiment that does.")
+    if isinstance(path, list):
+        if len(path) > 1:
+            raise SpecDecError(f"data.{name} names {len(path)} splits, and this task reads one. Choose one.")
+        [path] = path
     segmented = data.segmented or bool(data.dictionary and not data.bpe_codes)
-    # A split that has a bundled stand-in is not worth waiting for.
-    found = open_split(path, (data.source, data.target), _root(data), segmented, fetch=path not in (data.samples or {}))
-    return JoinedTargets(found.files, found.sides, found) if segmented and name != "train" else found
+    fetch = path not in (data.samples or {})  # a split that has a bundled stand-in is not worth waiting for
+    read = partial(open_split, path, root=_root(data), segmented=segmented, fetch=fetch, revision=data.revision)
+    found = read((data.source, data.target), reading=data)
+    if name == "train":
+        return found
+    if data.references:
+        parts = [found]
+        for side in data.references:
+            columns = [data.columns[0] if data.columns else data.source, side]
+            parts.append(read((data.source, side), reading=replace(data, columns=columns)))
+        files = list(dict.fromkeys(file for part in parts for file in part.files))
+        found = PooledReferences(files, found.sides, parts, reading=data)
+    return JoinedTargets(found.files, found.sides, found, reading=data) if segmented else found
 
 
 def file(data: DataConfig, key: str) -> Path:

@@ -13,6 +13,7 @@ from tests.data.writers import FORMATS, PAIRS, files_in, read
 
 def outcomes(folder, damage):
     """What is read, where anything is, each time that one of the files in `folder` is damaged."""
+    assert read(folder / "set") == PAIRS
     for _ in damaged(files_in(folder), damage):
         try:
             yield read(folder / "set")
@@ -56,6 +57,8 @@ def test_a_garbled_place_spoils_no_other_pair(tmp_path, write):
 
 def test_no_zeroed_byte_hides_the_rows_of_a_parquet_file(tmp_path):
     whole, file = writers.parquet_bytes([{"en": "a", "de": "b"}] * 3), tmp_path / "set.parquet"
+    file.write_bytes(whole)
+    assert read(file) == [("a", "b")] * 3
     for at in range(len(whole)):
         file.write_bytes(whole[:at] + b"\0" + whole[at + 1 :])
         with suppress(SpecDecError):

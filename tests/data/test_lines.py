@@ -14,8 +14,8 @@ class Pipe(io.BufferedIOBase):
         return next(self.chunks, b"")
 
 
-def lines_of(*chunks):
-    return [line for group in arriving_lines(Pipe(chunks), "input") for line in group]
+def lines_of(*chunks, encoding=None):
+    return [line for group in arriving_lines(Pipe(chunks), "input", encoding) for line in group]
 
 
 def test_only_a_line_feed_or_crlf_ends_a_line():
@@ -25,9 +25,14 @@ def test_only_a_line_feed_or_crlf_ends_a_line():
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
-def test_bytes_may_arrive_one_at_a_time(encoding):
+def test_bytes_after_the_mark_may_arrive_one_at_a_time(encoding):
     content = "Gru\u0308ße 🌉\r\nzwei\n".encode(encoding)
-    assert lines_of(*(bytes([byte]) for byte in content)) == ["Grüße 🌉", "zwei"]
+    assert lines_of(content[:4], *(bytes([byte]) for byte in content[4:])) == ["Grüße 🌉", "zwei"]
+
+
+@pytest.mark.parametrize("saved", ["cp1252", "utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_outranks_the_encoding_that_was_named(saved):
+    assert lines_of("Grüße".encode(saved), encoding="cp1252") == ["Grüße"]
 
 
 def test_a_line_is_given_before_more_is_read():
@@ -47,12 +52,13 @@ def test_an_empty_file_has_no_lines(content):
     ("content", "message"),
     [
         ("one\nGrüße\n".encode("latin-1"), "line 2, is not UTF-8"),
-        ("one\ntwo\n".encode("utf-16-le"), "UTF-16 with no byte-order mark"),
+        ("one\ntwo\n".encode("utf-16-le"), r"or UTF-16.*data\.encoding"),
         (b"one\rtwo\r", "carriage returns alone"),
         ("one\nü".encode()[:-1], "line 2, is not UTF-8"),
     ],
 )
 def test_what_is_not_text_is_refused_with_its_cause(content, message):
+    assert lines_of("one\nGrüße\n".encode()) == ["one", "Grüße"]
     with pytest.raises(SpecDecError, match=message):
         lines_of(content)
 

@@ -5,19 +5,22 @@ import hashlib
 import io
 import tarfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import hydra
 import pytest
+from huggingface_hub import close_session, constants
 from sacrebleu.dataset import DATASETS
 
 from specdec.cli import CONF
 from specdec.cli.usage import options
 from specdec.config.data import DataConfig
-from specdec.data.corpora import download, standard
+from specdec.data.corpora import standard
 from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.corpora.standard import open_split, published
+from specdec.storage.records import write_record
 from specdec.tasks import corpora
 from tests.data import writers
 from tests.data.writers import PAIRS
@@ -30,8 +33,11 @@ SHARDS = [f"/datasets/wmt/wmt14/resolve/main/de-en/train-0000{number}-of-00003.p
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
-        if not self.path.startswith("/storage"):  # as the Hub does
-            return self.answer(302, {"Location": f"/storage{self.path}"})
+        server.tokens[self.headers["Host"].partition(":")[0]] = self.headers["Authorization"]
+        if server.refusals:
+            return self.answer(server.refusals.pop(), {"Retry-After": 30})
+        if not self.path.startswith("/storage"):  # under another name, as the Hub has another host for its files
+            return self.answer(302, {"Location": f"http://localhost:{server.server_port}/storage{self.path}"})
         content = server.files.get(self.path.removeprefix("/storage"))
         start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and server.ranges else 0
         server.starts.append(start)
@@ -62,17 +68,25 @@ def server(monkeypatch, tmp_path):
         server.files = dict(zip(SHARDS, map(writers.translations, (PAIRS[:2], PAIRS[2:3], PAIRS[3:])), strict=True))
         server.starts, server.ranges, server.answers, server.bytes_an_answer = [], True, -1, None
         server.url = f"http://127.0.0.1:{server.server_port}"
-        for name, value in {"HF_ENDPOINT": server.url, "SPECDEC_CACHE": tmp_path / "cache", "no_proxy": "*"}.items():
+        server.refusals, server.tokens, server.waits = [], {}, []
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(time, "sleep", server.waits.append)
+        for name, value in {"HF_TOKEN": "made-up", "SPECDEC_CACHE": tmp_path / "cache", "no_proxy": "*"}.items():
             monkeypatch.setenv(name, str(value))
-        for name in ("SPECDEC_OFFLINE", "HF_HUB_OFFLINE"):
-            monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv("SPECDEC_OFFLINE")
         for host in ("_MULTI30K", "_JFLEG"):
             monkeypatch.setattr(standard, host, server.url)
         for name, _ in standard._SACREBLEU_SPLITS.values():
             monkeypatch.setattr(DATASETS[name], "data", [f"{server.url}/{name}.tgz"])
-        monkeypatch.setattr(download, "_PAUSES", (0, 0))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        close_session()  # the client reads its proxy settings when it opens one
         yield server
+        close_session()
         server.shutdown()
 
 
@@ -111,6 +125,50 @@ def test_the_next_run_goes_on_where_the_last_stopped(server):
     assert server.starts == [100, 0, 0]
 
 
+def test_a_download_that_release_1_0_0_left_unfinished_goes_on(server, tmp_path):
+    part, content = tmp_path / f"cache/corpora/{TRAIN}-00000-of-00003.parquet.part", server.files[SHARDS[0]]
+    record = {"url": server.url + SHARDS[0], "version": hashlib.sha256(content).hexdigest()}
+    write_record(part.with_suffix(".part.json"), record, 1)
+    part.write_bytes(content[:100])
+    assert fetched() == PAIRS
+    assert server.starts == [100, 0, 0]
+
+
+def test_only_the_hub_is_sent_the_token(server):
+    assert fetched() == PAIRS
+    assert server.tokens == {"127.0.0.1": "Bearer made-up", "localhost": None}
+    server.files |= {f"/dev/dev.{side}": b"text" for side in ("src", "ref0")}
+    assert fetched("jfleg/dev", ("src", "ref0")) == [("text", "text")]
+    assert server.tokens == {"127.0.0.1": None, "localhost": None}
+
+
+def test_a_rate_limit_is_waited_out(server):
+    server.refusals = [429, 429]
+    assert fetched() == PAIRS
+    assert [wait >= 30 for wait in server.waits] == [True, True]
+
+
+def test_a_refusal_points_to_the_token(server):
+    server.refusals = [401]
+    with pytest.raises(MissingSplitError, match=r"HTTP 401.*hf auth login"):
+        fetched()
+    assert fetched() == PAIRS
+
+
+def test_each_revision_has_its_own_files(server):
+    server.files |= {shard.replace("main", "refs%2Fpr%2F1"): writers.translations(PAIRS[:1]) for shard in SHARDS}
+    assert fetched() == PAIRS
+    assert list(corpora.split(DataConfig(train=TRAIN, revision="refs/pr/1"), "train").pairs()) == PAIRS[:1] * 3
+    assert fetched(revision="main") == PAIRS
+    assert len(server.starts) == 6
+
+
+def test_the_encoding_of_the_users_files_is_not_that_of_a_download(server):
+    server.files |= {f"/dev/dev.{side}": "é".encode() for side in ("src", "ref0")}
+    data = DataConfig(valid="jfleg/dev", source="src", target="ref0", encoding="cp1252")
+    assert [list(corpora.split(data, "valid").pairs()) for _ in range(2)] == [[("é", "é")]] * 2
+
+
 def test_a_server_without_ranges_starts_again(server):
     interrupt(server)
     server.ranges = False
@@ -139,12 +197,14 @@ def test_a_page_in_place_of_the_file_is_not_kept(server):
     assert fetched() == PAIRS
 
 
-@pytest.mark.parametrize("cause", ["404", "Connection refused", "SPECDEC_OFFLINE is set"])
+@pytest.mark.parametrize("cause", ["404", "Connection refused", "SPECDEC_OFFLINE is set", "HF_HUB_OFFLINE is set"])
 def test_a_failure_says_which_files_to_put_where(server, monkeypatch, tmp_path, cause):
     files, server.files = server.files, {}
     if cause == "Connection refused":
         server.shutdown()
         server.server_close()
+    elif cause.startswith("HF"):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     elif cause != "404":
         monkeypatch.setenv("SPECDEC_OFFLINE", "1")
     with pytest.raises(MissingSplitError, match=cause) as failure:

@@ -11,6 +11,7 @@ import pyarrow
 import pyarrow.parquet
 
 from specdec.data.corpora.corpus import find_split
+from specdec.data.formats.base import Reading
 
 PAIRS = [
     ("The bridge reopens on Monday.", "Die Brücke öffnet am Montag wieder."),
@@ -20,8 +21,8 @@ PAIRS = [
 ]
 
 
-def read(path, source="en", target="de", **options):
-    return list(find_split(path, source, target, **options).pairs())
+def read(path, source="en", target="de", segmented=False, **reading):
+    return list(find_split(path, source, target, segmented, Reading(**reading)).pairs())
 
 
 def save(file, text):
@@ -49,7 +50,7 @@ def aligned(folder, pairs=PAIRS):
 
 
 def tsv(folder, pairs=PAIRS):
-    save(folder / "set.tsv", lines(map("\t".join, pairs)))
+    save(folder / "set.tsv", lines(map("\t".join, [("en", "de"), *pairs])))
 
 
 def comma_separated(folder, pairs=PAIRS):
@@ -104,7 +105,7 @@ def sgml(folder, pairs=PAIRS):
 
 
 def stories(folder, pairs=PAIRS):
-    (folder / "set").mkdir()
+    (folder / "set").mkdir(exist_ok=True)
     for number, (article, summary) in enumerate(pairs):
         save(folder / "set" / f"{number}.story", f"{article}\n\n@highlight\n\n{summary}\n")
 

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import zip_longest
 from pathlib import Path
 
 from specdec.data.formats.aligned import AlignedFiles
-from specdec.data.formats.base import Split, TextPair
+from specdec.data.formats.base import Reading, Split, TextExample
 from specdec.data.formats.binarised import Binarised
 from specdec.data.formats.markup import Xml
 from specdec.data.formats.records import JsonLines, Parquet
@@ -42,12 +43,32 @@ class JoinedTargets(Split):
 
     segmented: Split
 
-    def pairs(self) -> Iterator[TextPair]:
-        return ((source, unsegment(target)) for source, target in self.segmented.pairs())
+    def examples(self) -> Iterator[TextExample]:
+        return ((source, list(map(unsegment, references))) for source, references in self.segmented.examples())
 
 
-def find_split(path: Path, source: str, target: str, segmented: bool = False) -> Split:
+@dataclass(frozen=True)
+class PooledReferences(Split):
+    """Splits that have the same sources, as one with all their references."""
+
+    parts: list[Split]
+
+    def examples(self) -> Iterator[TextExample]:
+        for number, examples in enumerate(zip_longest(*(part.examples() for part in self.parts)), 1):
+            if None in examples or len({source for source, _ in examples}) > 1:
+                raise SpecDecError(
+                    f"The references in {', '.join(map(str, self.files))} have different sources at example "
+                    f"{number:,}. Check data.references."
+                )
+            yield examples[0][0], [reference for _, references in examples for reference in references]
+
+
+def find_split(path: Path, source: str, target: str, segmented: bool = False, reading: Reading | None = None) -> Split:
     """`path` is a file, a folder of stories, or the stem of the split's files: their names but for the endings."""
+    return replace(_find(path, source, target, segmented), reading=reading or Reading())
+
+
+def _find(path: Path, source: str, target: str, segmented: bool) -> Split:
     if source.casefold() == target.casefold():
         raise SpecDecError(f"data.source and data.target are both {source!r}. Set one to the other side.")
     sides, folder = (source, target), _Folder(path.parent)

@@ -1,12 +1,9 @@
 """Downloading one file, so that an interruption keeps what has arrived."""
 
 import hashlib
-import http.client
 import os
 import re
 import time
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 from specdec.console import progress
@@ -19,27 +16,36 @@ _TIMEOUT = 20  # seconds of silence
 _PAUSES = (0.5, 2.0)  # seconds before each new try, while no byte arrives
 _MEBIBYTE = 1 << 20
 _MARKS = {".parquet": b"PAR1", ".gz": GZIP_MARK, ".tgz": GZIP_MARK}
-_PASSING = (408, 416, 429, 500, 502, 503, 504)  # statuses that another try may get past
+_PASSING = (408, 429, 500, 502, 503, 504)  # statuses that the client waits out
 
 
 class DownloadError(SpecDecError):
     """The message is the cause alone. The caller knows the remedy."""
 
 
-def download(url: str, file: Path, md5: str | None = None) -> None:
-    """Fetch `url` as `file`, going on from an earlier attempt. The caller holds a lock on it."""
+def download(url: str, file: Path, md5: str | None = None, on_hub: bool = False) -> None:
+    """Fetch `url` as `file`, going on from an earlier attempt. The caller holds a lock on it.
+
+    The client is `huggingface_hub`'s, which knows offline mode and rate limits. Its own download function would
+    throw away a file that a run left unfinished. Only the Hub is sent the user's token.
+    """
+    from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+    from huggingface_hub.utils import build_hf_headers
+
     part, record = Path(f"{file}.part"), Path(f"{file}.part.json")
+    headers = build_hf_headers(library_name="specdec") if on_hub else {"User-Agent": "specdec"}
     pauses, most = iter(_PAUSES), _size(part)
     while True:
         try:
-            _go_on(url, part, record)
+            _go_on(url, headers, part, record)
             break
-        except (OSError, http.client.HTTPException, ValueError) as error:
+        except (HfHubHTTPError, OfflineModeIsEnabled) as error:
+            raise DownloadError(_refusal(url, error, on_hub)) from error
+        except Exception as error:  # which HTTP library's errors these are depends on the client's release
             if _size(part) > most:
                 pauses, most = iter(_PAUSES), _size(part)
                 continue
-            lasting = isinstance(error, urllib.error.HTTPError) and error.code not in _PASSING
-            if lasting or (pause := next(pauses, None)) is None:
+            if (pause := next(pauses, None)) is None:
                 raise DownloadError(f"{url} cannot be fetched ({error})") from error
             time.sleep(pause)
 
@@ -56,34 +62,42 @@ def download(url: str, file: Path, md5: str | None = None) -> None:
         raise DownloadError(f"what came from {url} is damaged or is another file")
 
 
-def _go_on(url: str, part: Path, record: Path) -> None:
+def _refusal(url: str, error: Exception, on_hub: bool) -> str:
+    if (response := getattr(error, "response", None)) is None:
+        return "HF_HUB_OFFLINE is set"
+    advice = "; check data.revision and your token: `hf auth login`" if on_hub and response.status_code < 500 else ""
+    return f"{url} cannot be fetched (HTTP {response.status_code}{advice})"
+
+
+def _go_on(url: str, headers: dict[str, str], part: Path, record: Path) -> None:
     """Add to `part` if the server still has the file that it began as, and otherwise start again."""
+    from huggingface_hub.utils import hf_raise_for_status, http_stream_backoff
+
     have, known = _size(part), _recorded(record)
-    headers = {"User-Agent": "specdec"}
+    headers = headers | {"Accept-Encoding": "identity"}
     if have and known.get("url") == url and known.get("version"):
         headers["Range"] = f"bytes={have}-"
-    try:
-        response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=_TIMEOUT)
-    except urllib.error.HTTPError as error:
-        error.close()
-        if error.code == 416:  # the file is no longer than `part`
+    with http_stream_backoff(
+        "GET", url, headers=headers, timeout=_TIMEOUT, retry_on_exceptions=(), retry_on_status_codes=_PASSING
+    ) as response:
+        if response.status_code == 416:
             part.unlink(missing_ok=True)
-        raise
-    with response:
-        version = response.headers["ETag"] or response.headers["Last-Modified"]
-        if response.status == 206:
-            span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers["Content-Range"] or "")
+            raise ValueError("it is no longer than what has arrived")
+        hf_raise_for_status(response)
+        version = response.headers.get("ETag") or response.headers.get("Last-Modified")
+        if response.status_code == 206:
+            span = re.fullmatch(r"bytes (\d+)-\d+/(\d+)", response.headers.get("Content-Range", ""))
             if not span or int(span[1]) != have or version != known.get("version"):
                 part.unlink(missing_ok=True)
                 raise ValueError("it has changed on the server")
             total = int(span[2])
         else:
-            have, total = 0, int(response.headers["Content-Length"] or 0)
+            have, total = 0, int(response.headers.get("Content-Length", 0))
             part.write_bytes(b"")
             write_record(record, {"url": url, "version": version}, FORMAT_VERSION)
         title = f"Downloading {part.stem} (MiB)"
         with part.open("ab") as file, progress(title, total // _MEBIBYTE or None, have // _MEBIBYTE) as advance:
-            while chunk := response.read1(_MEBIBYTE):
+            for chunk in response.iter_raw():
                 file.write(chunk)
                 advance((have + len(chunk)) // _MEBIBYTE - have // _MEBIBYTE)
                 have += len(chunk)

@@ -6,15 +6,16 @@ import os
 import tarfile
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from urllib.parse import quote
 
 from filelock import FileLock
 
 from specdec.data.corpora.corpus import MissingSplitError, find_split
 from specdec.data.corpora.download import DownloadError, download
-from specdec.data.formats.base import Reading, Split, TextPair
+from specdec.data.formats.base import Reading, Split, TextExample
 from specdec.storage.cache import cache_root, unwritable_cache
 from specdec.storage.files import replacing
 
@@ -54,6 +55,7 @@ class Published:
     url: str
     member: str | None = None  # where `url` is an archive, the file in it
     md5: str | None = None
+    on_hub: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,19 +63,19 @@ class _Start(Split):
     whole: Split
     count: int
 
-    def pairs(self) -> Iterator[TextPair]:
-        return islice(self.whole.pairs(), self.count)
+    def examples(self) -> Iterator[TextExample]:
+        return islice(self.whole.examples(), self.count)
 
 
-def published(name: str, sides: tuple[str, str]) -> list[Published]:
+def published(name: str, sides: tuple[str, str], revision: str | None = None) -> list[Published]:
     """The files of the standard split `name`, or none if there is no such split."""
     if name in _HUB_SPLITS:
         repository, folder, count = _HUB_SPLITS[name]
         paths = [f"{name}-{number:05}-of-{count:05}.parquet" for number in range(count)]
-        return [Published(path, _on_hub(repository, f"{folder}/{Path(path).name}")) for path in paths]
+        return [_on_hub(path, repository, f"{folder}/{Path(path).name}", revision) for path in paths]
     if name in _WIKITEXT_SPLITS:
         shard = f"wikitext-103-raw-v1/{_WIKITEXT_SPLITS[name]}-00000-of-00001.parquet"
-        return [Published(f"{name}.parquet", _on_hub("Salesforce/wikitext", shard))]
+        return [_on_hub(f"{name}.parquet", "Salesforce/wikitext", shard, revision)]
     if name in _SACREBLEU_SPLITS:
         from sacrebleu.dataset import DATASETS
 
@@ -90,9 +92,10 @@ def published(name: str, sides: tuple[str, str]) -> list[Published]:
     return []
 
 
-def _on_hub(repository: str, file: str) -> str:
-    hub = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-    return f"{hub}/datasets/{repository}/resolve/main/{file}"
+def _on_hub(path: str, repository: str, file: str, revision: str | None) -> Published:
+    from huggingface_hub import hf_hub_url
+
+    return Published(path, hf_hub_url(repository, file, repo_type="dataset", revision=revision), on_hub=True)
 
 
 def corpora_folder(root: str | Path | None) -> Path:
@@ -106,17 +109,22 @@ def open_split(
     segmented: bool = False,
     fetch: bool = True,
     reading: Reading | None = None,
+    revision: str | None = None,
 ) -> Split:
     """The split `name` under `root` or $SPECDEC_DATA, which are only read, or else in the cache, which is filled."""
     given, folder = root or os.environ.get("SPECDEC_DATA"), corpora_folder(root)
+    if not given and revision not in (None, "main") and name in _HUB_SPLITS | _WIKITEXT_SPLITS:
+        folder /= f"revision-{quote(str(revision), safe='')}"
     path = folder / Path(name).expanduser()
+    if reading and not given and published(name, sides):
+        reading = None  # what was downloaded is not saved as the user's own files are
     try:
-        return replace(find_split(path, *sides, segmented), reading=reading or Reading())
+        return find_split(path, *sides, segmented, reading)
     except MissingSplitError as error:
         if name in _STARTS:
-            whole = open_split(_STARTS[name][0], sides, root, segmented, fetch)
-            return _Start(whole.files, sides, whole, _STARTS[name][1])
-        files = published(Path(name).as_posix(), sides) if fetch else []
+            whole = open_split(_STARTS[name][0], sides, root, segmented, fetch, reading, revision)
+            return _Start(whole.files, sides, whole, _STARTS[name][1], reading=whole.reading)
+        files = published(Path(name).as_posix(), sides, revision) if fetch else []
         if not files:
             raise
         if given:
@@ -143,9 +151,8 @@ def _by_hand(files: list[Published], root: Path) -> str:
 
 
 def _fetch(files: list[Published], root: Path) -> None:
-    for switch in ("SPECDEC_OFFLINE", "HF_HUB_OFFLINE"):
-        if os.environ.get(switch, "").lower() in ("1", "on", "yes", "true"):
-            raise DownloadError(f"{switch} is set")
+    if os.environ.get("SPECDEC_OFFLINE", "").lower() in ("1", "on", "yes", "true"):
+        raise DownloadError("SPECDEC_OFFLINE is set")
     for file in files:
         target = root / file.path
         # Two archives can have one name, and two files one archive.
@@ -156,7 +163,7 @@ def _fetch(files: list[Published], root: Path) -> None:
             with FileLock(fetched.with_name(f".{fetched.name}.lock")):
                 if not (target.exists() or fetched.exists()):
                     log.info("Downloading %s to %s", file.url, fetched.parent)
-                    download(file.url, fetched, file.md5)
+                    download(file.url, fetched, file.md5, file.on_hub)
                 if file.member and not target.exists():
                     _extract(archive, file.member, target)
         except OSError as error:

@@ -1,1 +1,1 @@
-"""One reader a kind of file. Each gives (source, target) pairs, with "" for a side that an example lacks."""
+"""One reader a kind of file. Each gives sources and their references, with "" for a side that an example lacks."""

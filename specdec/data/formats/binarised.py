@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from specdec.data.formats.base import Split, TextPair
-from specdec.data.formats.lines import MAX_LINE_LENGTH, open_binary, read_chunk
+from specdec.data.formats.base import Split, TextExample
+from specdec.data.formats.lines import MAX_LINE_LENGTH, open_binary, reporting_damage
 from specdec.data.tokenizers.bpe import unsegment
 from specdec.data.tokenizers.dictionary import EOS, UNKNOWN, read_dictionary
 from specdec.errors import SpecDecError
@@ -24,67 +24,52 @@ class Binarised(Split):
 
     segmented: bool = False  # the text keeps its BPE pieces apart
 
-    def pairs(self) -> Iterator[TextPair]:
+    def examples(self) -> Iterator[TextExample]:
         dictionaries = self.dictionaries()
         for pair in self.id_pairs():
             source, target = (
                 " ".join(tokens[index] for index in ids if index >= UNKNOWN)
                 for tokens, ids in zip(dictionaries, pair, strict=True)
             )
-            yield (source, target) if self.segmented else (unsegment(source), unsegment(target))
+            yield (source, [target]) if self.segmented else (unsegment(source), [unsegment(target)])
 
     def dictionaries(self) -> list[list[str]]:
         return [read_dictionary(file) for file in self.files[2::3]]
 
     def id_pairs(self) -> Iterator[tuple[list[int], list[int]]]:
-        source, target = _Sentences(*self.files[:3]), _Sentences(*self.files[3:])
-        if len(source.lengths) != len(target.lengths):
+        (count, sources), (other, targets) = _sentences(*self.files[:3]), _sentences(*self.files[3:])
+        if count != other:
             raise SpecDecError(
-                f"{self.files[0]} has {len(source.lengths):,} sentences and {self.files[3]} has "
-                f"{len(target.lengths):,}. Use the two sides of one split."
+                f"{self.files[0]} has {count:,} sentences and {self.files[3]} has {other:,}. Use the two of one split."
             )
-        return zip(source, target, strict=True)
+        return zip(sources, targets, strict=True)
 
 
-class _Sentences:
-    def __init__(self, index: Path, data: Path, dictionary: Path) -> None:
+def _sentences(index: Path, data: Path, dictionary: Path) -> tuple[int, Iterator[list[int]]]:
+    """How many sentences a side has, and their ids."""
+    with reporting_damage(index, struct.error, ValueError, OverflowError):
         table = _mapped(index)
-        if len(table) < _HEADER.size:
-            raise _damaged(index)
-        magic, version, code, count = _HEADER.unpack(table[: _HEADER.size].tobytes())
+        magic, version, code, count = _HEADER.unpack_from(table.data)
         if (magic, version) != (_MAGIC, 1) or code not in _ID_TYPES:
             raise SpecDecError(f"{index} is not in fairseq's mmap format. Binarise it with --dataset-impl mmap.")
-        if len(table) != _HEADER.size + 12 * count:
-            raise _damaged(index)
-        self.lengths = np.frombuffer(table, "<i4", count, _HEADER.size)
-        offsets = np.frombuffer(table, "<i8", count, _HEADER.size + 4 * count)
-        kind, self.ends = np.dtype(_ID_TYPES[code]), self.lengths.cumsum(dtype=np.int64)
-        if ((self.lengths < 1) | (self.lengths > MAX_LINE_LENGTH)).any():
-            raise _damaged(index)
-        if (offsets != (self.ends - self.lengths) * kind.itemsize).any():
-            raise _damaged(index)
-
-        raw = _mapped(data)
-        if len(raw) != self.lengths.sum(dtype=np.int64) * kind.itemsize:
-            raise _damaged(data)
-        self.ids = raw.view(kind)
-        if (self.ids[self.ends - 1] != EOS).any():
-            raise _damaged(data)
-        size = len(read_dictionary(dictionary))
-        if count and not 0 <= self.ids.min() <= self.ids.max() < size:
-            raise SpecDecError(f"{data} has ids beyond the {size:,} of {dictionary}. Use the dictionary made with it.")
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for end, length in zip(self.ends, self.lengths, strict=True):
-            yield self.ids[end - length : end].tolist()
+        lengths = np.frombuffer(table, "<i4", count, _HEADER.size)
+        offsets = np.frombuffer(table, "<i8", offset=_HEADER.size + 4 * count)
+        kind, ends = np.dtype(_ID_TYPES[code]), lengths.cumsum(dtype=np.int64)
+        possible = (lengths >= 1) & (lengths <= MAX_LINE_LENGTH)
+        if not (possible.all() and np.array_equal(offsets, (ends - lengths) * kind.itemsize)):
+            raise ValueError("its lengths and offsets disagree")
+    with reporting_damage(data, ValueError):
+        ids = _mapped(data).view(kind)
+        if len(ids) != lengths.sum(dtype=np.int64) or (ids[ends - 1] != EOS).any():
+            raise ValueError("its sentences do not end where the index says")
+    size = len(read_dictionary(dictionary))
+    if count and not 0 <= ids.min() <= ids.max() < size:
+        raise SpecDecError(f"{data} has ids beyond the {size:,} of {dictionary}. Use the dictionary made with it.")
+    return count, (ids[end - length : end].tolist() for end, length in zip(ends, lengths, strict=True))
 
 
 def _mapped(file: Path) -> np.ndarray:
     with open_binary(file) as stream:
         if file.suffix.lower() != ".gz" and file.stat().st_size:
             return np.asarray(np.memmap(file, np.uint8, mode="r"))
-        return np.frombuffer(b"".join(iter(lambda: read_chunk(stream, str(file)), b"")), np.uint8)
-
-
-def _damaged(file: Path) -> SpecDecError:
-    return SpecDecError(f"{file} is cut off or damaged. Copy it again.")
+        return np.frombuffer(stream.read(), np.uint8)

@@ -2,12 +2,13 @@
 
 import codecs
 import gzip
-import itertools
+import json
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
+from itertools import chain
 from pathlib import Path
 
 from specdec.errors import SpecDecError
@@ -15,14 +16,8 @@ from specdec.errors import SpecDecError
 MAX_LINE_LENGTH = 1_000_000  # characters
 GZIP_MARK = b"\x1f\x8b"
 UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
+ENCODING_REMEDY = "Save it as UTF-8, or set data.encoding to its encoding, such as cp1252 or utf-16-le."
 _CHUNK = 1 << 16
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 
 @contextmanager
@@ -37,62 +32,47 @@ def open_binary(path: Path) -> Iterator[BufferedIOBase]:
         yield gzip.GzipFile(fileobj=file) if start and GZIP_MARK.startswith(start) else file
 
 
-def read_chunk(stream: BufferedIOBase, name: str) -> bytes:
-    """The bytes that have arrived: none only at the end."""
+@contextmanager
+def reporting_damage(name: str | Path, *parser_errors: type[Exception]) -> Iterator[None]:
     try:
-        return stream.read1(_CHUNK)
-    except (OSError, EOFError, zlib.error) as error:
+        yield
+    except (OSError, EOFError, zlib.error, *parser_errors) as error:
         raise SpecDecError(f"{name} is cut off or damaged ({error}). Copy it again.") from error
-
-
-def decoded(chunks: Iterable[bytes], name: str, encoding: str = "utf-8") -> Iterator[str]:
-    """The text in `chunks`, which is in `encoding` unless a byte-order mark says otherwise."""
-    chunks, head = iter(chunks), b""
-    while any(mark != head and mark.startswith(head) for mark, _ in _MARKS) and (more := next(chunks, b"")):
-        head += more
-    encoding = next((marked for mark, marked in _MARKS if head.startswith(mark)), encoding)
-    decoder, lines = codecs.getincrementaldecoder(encoding)(), 1
-    for chunk in itertools.chain([head], chunks, [b""]):
-        try:
-            text = decoder.decode(chunk, final=not chunk)
-        except UnicodeDecodeError as error:
-            lines += error.object[: error.start].count(b"\n")
-            raise SpecDecError(f"{name}, line {lines}, is not {encoding.upper()}. Save it as UTF-8.") from error
-        if "\0" in text:
-            lines += text.partition("\0")[0].count("\n")
-            raise SpecDecError(
-                f"{name}, line {lines}, holds a zero byte: it is binary, or UTF-16 with no byte-order mark. "
-                "Save it as UTF-8 text."
-            )
-        lines += text.count("\n")
-        yield text
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     with open_binary(path) as stream:
-        yield from itertools.chain.from_iterable(arriving_lines(stream, str(path), encoding))
+        yield from chain.from_iterable(arriving_lines(stream, str(path), encoding))
 
 
 def arriving_lines(stream: BufferedIOBase, name: str, encoding: str | None = None) -> Iterator[list[str]]:
     """Yield lines in groups as they arrive, so that a pipe is answered without waiting for its end.
 
-    Only a line feed or CRLF ends a line. Text is UTF-8 unless a byte-order mark says otherwise, and comes
-    out with its accents composed (NFC).
+    Only a line feed or CRLF ends a line. Text is in the encoding that its byte-order mark declares, or else in
+    `encoding` or UTF-8, and comes out with its accents composed (NFC).
     """
     pending, count = "", 0
-    for text in decoded(iter(lambda: read_chunk(stream, name), b""), name, encoding or "utf-8"):
-        *lines, pending = (pending + text).split("\n")
-        # Any other line lies within one chunk, which is far below the limit.
-        for number, line in ((count + 1, lines[0] if lines else ""), (count + len(lines) + 1, pending)):
-            if len(line.removesuffix("\r")) > MAX_LINE_LENGTH:
-                _check_line_ends(line, name)
-                raise too_long(f"{name}, line {number},")
-        count += len(lines)
-        if lines:
-            yield _tidied(lines)
+    with reporting_damage(name):
+        head = stream.read1(_CHUNK)
+        marked = json.detect_encoding(head)
+        encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
+        try:
+            for text in codecs.iterdecode(chain([head], iter(lambda: head and stream.read1(_CHUNK), b"")), encoding):
+                if "\0" in text:
+                    raise SpecDecError(f"{name} has zero bytes: it is binary, or UTF-16. {ENCODING_REMEDY}")
+                *lines, pending = (pending + text).split("\n")
+                # Any later line lies within one chunk, which is far below the limit.
+                if len((lines[0] if lines else pending).removesuffix("\r")) > MAX_LINE_LENGTH:
+                    raise _too_long(f"{name}, line {count + 1},")
+                if lines:
+                    count += len(lines)
+                    yield _tidied(lines)
+        except UnicodeError as error:
+            count += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+            raise SpecDecError(f"{name}, line {count + 1}, is not {encoding.upper()}. {ENCODING_REMEDY}") from error
+    if not count and "\r" in pending.rstrip("\r"):
+        raise SpecDecError(f"{name} ends its lines with carriage returns alone. Save it with line feeds.")
     if pending.strip("\ufeff\x1a"):  # DOS ends a file with Ctrl-Z
-        if not count:
-            _check_line_ends(pending, name)
         yield _tidied([pending.rstrip("\x1a")])
 
 
@@ -101,21 +81,16 @@ def one_line(text: str) -> str:
     return " ".join(text.splitlines())
 
 
-def too_long(place: str) -> SpecDecError:
-    return SpecDecError(f"{place} has over {MAX_LINE_LENGTH:,} characters. Split it up.")
-
-
 def clean(text: str, place: str) -> str:
     """Text from a field or an element, in the form and within the limit of a line of a text file."""
     if len(text) > MAX_LINE_LENGTH:
-        raise too_long(place)
+        raise _too_long(place)
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
+
+
+def _too_long(place: str) -> SpecDecError:
+    return SpecDecError(f"{place} has over {MAX_LINE_LENGTH:,} characters. Split it up with line feeds.")
 
 
 def _tidied(lines: list[str]) -> list[str]:
     return [unicodedata.normalize("NFC", line.rstrip("\r").lstrip("\ufeff")) for line in lines]
-
-
-def _check_line_ends(line: str, name: str) -> None:
-    if "\r" in line.rstrip("\r"):
-        raise SpecDecError(f"{name} ends its lines with carriage returns alone. Save it with line feeds.")

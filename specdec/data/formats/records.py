@@ -1,94 +1,91 @@
 """Records with a field for each side: JSON Lines and Parquet."""
 
 import json
-import zlib
+import re
+from abc import abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from specdec.data.formats.base import Split, TextPair
-from specdec.data.formats.lines import clean, open_binary, read_lines
+from specdec.data.formats.base import Split, TextExample, lacking, positions
+from specdec.data.formats.lines import clean, open_binary, reporting_damage
 from specdec.errors import SpecDecError
 
-_NEST = "translation"  # Hugging Face's translation corpora keep the languages in a field of this name
+NEST = "translation"  # Hugging Face's translation corpora keep the languages in a field of this name
+_LANGUAGE = re.compile(r"[a-zA-Z]{2}([-_]\w{2,4})*|[a-z]{3}_[A-Z][a-z]{3}")  # de, pt-BR, zho_Hans
+_REFERENCES = ("references", "refs", "translations", "corrections")
+_SUMMARIES = ("highlights", "summary", "abstract")
 
 
 class _Records(Split):
-    def _pairs(self, records: Iterator[tuple[str, dict[str, Any]]]) -> Iterator[TextPair]:
-        names: list[str] = []
-        at = None
-        for place, record in records:
-            fields = _unnested(record)
-            if at is None or names != list(fields):
-                names = list(fields)
-                if (at := self.positions(names, place)) is None:
-                    raise self.lacking(place, "fields", names)
-            source, target = (_text(fields[names[index]], names[index], place) for index in at)
-            yield source, target
+    @abstractmethod
+    def _records(self, file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Each record, after its place for messages."""
+
+    def examples(self) -> Iterator[TextExample]:
+        names, at = None, None
+        for place, record in (item for file in self.files for item in self._records(file)):
+            nests = [name for name in record if name.strip().lower() == NEST and isinstance(record[name], dict)]
+            record |= record.pop(nests[0]) if nests else {}
+            if names != list(record):
+                names, at = list(record), positions(self.sides, record, place)
+            if at is None:
+                raise lacking(place, "fields", self.sides, record)
+            values = list(record.values())
+            source, target = (_texts(values[index], side, place) for index, side in zip(at, self.sides, strict=True))
+            if len(target) > 1 and self._lists(place, len(source) > 1) == "sentences":
+                target = ["\n".join(target)]
+            yield clean("\n".join(source), place), [clean(text, place) for text in target or [""]]
+
+    def _lists(self, place: str, source_is_list: bool) -> str:
+        """What a list in the target's field holds."""
+        name = self.sides[1]
+        if self.reading.lists:
+            return self.reading.lists
+        if name.lower() in _SUMMARIES or (source_is_list and _LANGUAGE.fullmatch(name)):
+            return "sentences"
+        if name.lower() in _REFERENCES or _LANGUAGE.fullmatch(name):
+            return "references"
+        raise SpecDecError(
+            f"{place} has a list in the field {name!r}. Set data.lists=references if each item is a whole "
+            "reference, or data.lists=sentences if they are the parts of one."
+        )
 
 
 class JsonLines(_Records):
-    def pairs(self) -> Iterator[TextPair]:
-        for file in self.files:
-            yield from self._pairs(_objects(file))
+    def _records(self, file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+        for number, line in enumerate(self.lines(file), 1):
+            if line.strip():
+                place = f"{file}, line {number},"
+                try:
+                    if not isinstance(record := json.loads(line, strict=False), dict):
+                        raise ValueError("it is another kind of value")
+                except (ValueError, RecursionError) as error:
+                    raise SpecDecError(
+                        f"{place} is not a JSON object ({error}). Put one object on each line, in no array."
+                    ) from error
+                yield place, record
 
 
 class Parquet(_Records):
-    def pairs(self) -> Iterator[TextPair]:
-        for file in self.files:
-            yield from self._pairs(self._rows(file))
-
-    def _rows(self, file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    def _records(self, file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         import pyarrow.parquet
 
-        number = 0
-        with open_binary(file) as stream:
-            try:
-                table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
-                names = table.schema_arrow.names
-                at = self.positions(names, str(file))
-                columns = [names[index] for index in at] if at else None
-                for batch in table.iter_batches(1000, columns=columns, use_threads=False):
-                    for row in batch.to_pylist():
-                        number += 1
-                        yield f"{file}, row {number},", row
-                if number != table.metadata.num_rows:  # a damaged page header can hide rows with no error
-                    raise ValueError(f"{number:,} of its {table.metadata.num_rows:,} rows can be read")
-            except (pyarrow.ArrowException, OSError, EOFError, ValueError, zlib.error) as error:
-                raise SpecDecError(f"{file} is cut off or is not Parquet ({error}). Copy it again.") from error
+        with open_binary(file) as stream, reporting_damage(file, pyarrow.ArrowException, ValueError):
+            table = pyarrow.parquet.ParquetFile(stream, page_checksum_verification=True)
+            names, number = table.schema_arrow.names, 0
+            at = positions(self.sides, names, str(file))
+            batches = table.iter_batches(1000, columns=at and [names[index] for index in at], use_threads=False)
+            for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{file}, row {number},", row
+            if number != table.metadata.num_rows:  # a damaged page header can hide rows with no error
+                raise ValueError(f"{number:,} of its {table.metadata.num_rows:,} rows can be read")
 
 
-def _objects(file: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    for number, line in enumerate(read_lines(file), 1):
-        if line.strip():
-            place = f"{file}, line {number},"
-            try:
-                record = json.loads(line, strict=False)
-            except (ValueError, RecursionError) as error:
-                raise SpecDecError(
-                    f"{place} is not JSON ({error}). Put one object on each line, in no array."
-                ) from error
-            if not isinstance(record, dict):
-                raise SpecDecError(f"{place} is not a JSON object. Put one object on each line, in no array.")
-            yield place, record
-
-
-def _unnested(record: dict[str, Any]) -> dict[str, Any]:
-    for name, value in record.items():
-        if isinstance(value, dict) and name.strip().lower() == _NEST:
-            return {key: other for key, other in record.items() if key != name} | value
-    return record
-
-
-def _text(value: object, name: str, place: str) -> str:
-    if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
-        value = "\n".join(value)
-    if value is None:
-        return ""
-    if not isinstance(value, str):
+def _texts(value: object, name: str, place: str) -> list[str]:
+    texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
+    if not all(isinstance(text, str) for text in texts):
         raise SpecDecError(f"{place} has {value!r:.40} in the field {name!r}. Put text there.")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise SpecDecError(f"{place} has half of a surrogate pair in the field {name!r}. Remove it.") from error
-    return clean(value, place)
+    if any(re.search("[\ud800-\udfff]", text) for text in texts):
+        raise SpecDecError(f"{place} has half of a surrogate pair in the field {name!r}. Remove it.")
+    return texts

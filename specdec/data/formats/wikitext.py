@@ -3,8 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from specdec.data.formats.base import Split, TextPair
-from specdec.data.formats.lines import read_lines
+from specdec.data.formats.base import Split, TextExample
 from specdec.data.formats.records import Parquet
 
 PROMPT_WORDS = 32
@@ -19,17 +18,17 @@ _JOINS = (
 
 
 class WikiText(Split):
-    def pairs(self) -> Iterator[TextPair]:
+    def examples(self) -> Iterator[TextExample]:
         for line in self._lines():
             words = _detokenised(line).split()
             if len(words) >= _FEWEST_WORDS and words[0] != "=":
-                yield " ".join(words[:PROMPT_WORDS]), " ".join(words[PROMPT_WORDS:])
+                yield " ".join(words[:PROMPT_WORDS]), [" ".join(words[PROMPT_WORDS:])]
 
     def _lines(self) -> Iterator[str]:
         [file] = self.files
         if file.suffix.lower() == ".parquet":  # as Hugging Face has it: a row for each line
             return (text for text, _ in Parquet(self.files, ("text", "text")).pairs())
-        return read_lines(file)
+        return self.lines(file)
 
 
 def _detokenised(line: str) -> str:

@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from specdec.evaluation.bench import BASELINES, Bench, Figures
+from specdec.config.evaluation import BASELINES
+from specdec.evaluation.bench import Bench
 from specdec.evaluation.memory import peak_bytes, weight_bytes
 from specdec.evaluation.plots import Panel, Point
-from specdec.evaluation.report import COLUMNS, figures_table, footnotes
+from specdec.evaluation.report import INTERVALS, Figures, column, figures_table, footnotes
 from specdec.evaluation.systems import drafter_network
-from specdec.evaluation.tables import Table
+from specdec.evaluation.tables import Cell, Number, Table
+from specdec.evaluation.timing import interval
 
 _MIB = 1 << 20
 
@@ -32,11 +34,12 @@ class Study:
 
     def tradeoff(self) -> Finding:
         """Speed against quality, over β and τ."""
-        bench, quality = self.bench, self.bench.quality
-        fixed = {name: self.settings[name] for name in (*BASELINES, "specdec")}
+        bench = self.bench
+        fixed = {name: own for name, own in self.settings.items() if name not in ("specdec_relaxed", "drafter_only")}
         grid = {(beta, tau): f"β={beta} τ={tau:g}" for beta in self.betas for tau in self.taus}
         relaxed = {name: self.settings["specdec"] | {"beta": beta, "tau": tau} for (beta, tau), name in grid.items()}
-        figures = bench.figures(bench.run({name: bench.system(own) for name, own in (fixed | relaxed).items()}))
+        figures = bench.figures(bench.run(bench.systems(fixed | relaxed)))
+        quality = bench.qualities[0]
 
         def point(name: str, label: str = "") -> Point:
             return Point(figures[name]["speed_up_vs_beam"], figures[name][quality], label)
@@ -45,28 +48,32 @@ class Study:
         series |= {f"β={beta}": [point(grid[beta, tau], f"τ={tau:g}") for tau in self.taus] for beta in self.betas}
         columns = ["ms_per_example", "speed_up_vs_greedy", "speed_up_vs_beam", "tokens_per_round", "same_as_greedy"]
         panel = Panel(f"speed-up over {self.titles['beam']}", _axis(quality), series)
-        return Finding(self._table(figures, [*columns, quality]), [panel], figures)
+        return Finding(self._table(figures, [*columns, *bench.qualities]), [panel], figures)
 
     def batching(self) -> Finding:
-        """Latency against throughput. A request is one batch, and is answered when its last row is."""
-        names = [name for name in self.settings if name != "drafter_only"]
-        figures, rows = [], []
-        series: dict[str, list[Point]] = {self.titles[name]: [] for name in names}
+        """Latency against throughput. A batch is answered when its last output is."""
+        given = {name: own for name, own in self.settings.items() if name != "drafter_only"}
+        figures = []
+        rows: list[list[Cell]] = []
+        series: dict[str, list[Point]] = {self.titles[name]: [] for name in given}
         for size in self.batch_sizes:
             count = len(self.bench.sources) // size * size  # a batch that is not full would pass for a quick one
             bench = replace(self.bench, sources=self.bench.sources[:count])
-            systems = {name: bench.system(self.settings[name] | {"batch_size": size}) for name in names}
-            outcomes = bench.run(systems, turn=size)
+            outcomes = bench.run(bench.systems(given, batch_size=size), turn=size)
             rates = {name: count / sum(outcome.seconds) for name, outcome in outcomes.items()}
             for name, rate in rates.items():
                 latency, speed_up = 1000 * size / rate, rate / rates["greedy"]
-                measured = {"examples": count, "ms_per_batch": latency, "examples_per_second": rate}
-                figures.append({"system": name, "batch_size": size, **measured})
-                rows.append([self.titles[name], str(size), f"{latency:,.1f}", f"{rate:,.1f}", f"{speed_up:.2f}×"])
+                times = outcomes[name].turn_seconds
+                spread = interval([1000 * seconds for seconds in times], [1] * len(times))
+                measured = {"ms_per_batch": latency, "ms_per_batch_ci": spread, "examples_per_second": rate}
+                figures.append({"system": name, "batch_size": size, "examples": count, **measured})
+                numbers = Number(latency, "{:,.1f}", spread), Number(rate, "{:,.1f}"), Number(speed_up, "{:.2f}×")
+                rows.append([self.titles[name], str(size), *numbers])
                 series[self.titles[name]].append(Point(latency, rate, str(size)))
         header = ["system", "batch", "ms a\nbatch", "examples\na second", "speed-up\nvs greedy"]
         panel = Panel("latency: ms a batch (points are batch sizes)", "throughput: examples a second", series)
-        return Finding(Table(header, rows, footnotes(self.bench.record() | {"signature": None})), [panel], figures)
+        notes = [*footnotes(self.bench.record() | {"signature": None}), INTERVALS]
+        return Finding(Table(header, rows, notes), [panel], figures)
 
     def memory(self) -> Finding:
         """What the drafter adds to greedy decoding: its weights, and more working memory."""
@@ -85,17 +92,16 @@ class Study:
 
         figures: list[Figures] = []
         for size in self.batch_sizes:
-            systems = {name: bench.system(own | {"batch_size": size}) for name, own in given.items()}
             peaks = {
                 name: peak_bytes(partial(system, bench.sources[:size]), engine.verifier.device) / _MIB
-                for name, system in systems.items()
+                for name, system in bench.systems(given, batch_size=size).items()
             }
             extra = weights["drafter"] / _MIB + peaks["specdec"] - peaks["greedy"]
             figures.append({"batch_size": size, "working_mib": peaks, "extra_mib": extra})
 
         header = ["batch", *(f"{self.titles[name]}\nworking MiB" for name in given), "SpecDec's\nextra MiB"]
-        rows = [
-            [str(at["batch_size"]), *(f"{mib:,.1f}" for mib in (*at["working_mib"].values(), at["extra_mib"]))]
+        rows: list[list[Cell]] = [
+            [str(at["batch_size"]), *(Number(mib, "{:,.1f}") for mib in (*at["working_mib"].values(), at["extra_mib"]))]
             for at in figures
         ]
         notes = [
@@ -113,8 +119,7 @@ class Study:
     def agreement(self) -> Finding:
         """How close each system stays to the verifier's own greedy output."""
         bench = self.bench
-        systems = {name: bench.system(own, verify=name != "drafter_only") for name, own in self.settings.items()}
-        figures = bench.figures(bench.run(systems))
+        figures = bench.figures(bench.run(bench.systems(self.settings)))
         others = {self.titles[name]: own for name, own in figures.items() if name != "greedy"}
         panels = [
             Panel("", title, {"": [Point(name, scale * own[key]) for name, own in others.items()]})
@@ -123,7 +128,7 @@ class Study:
                 ("same_as_greedy", "% of outputs the same as greedy's", 100),
             )
         ]
-        return Finding(self._table(figures, ["same_as_greedy", "bleu_vs_greedy", bench.quality]), panels, figures)
+        return Finding(self._table(figures, ["same_as_greedy", "bleu_vs_greedy", *bench.qualities]), panels, figures)
 
     def _table(self, figures: Mapping[str, Figures], columns: Sequence[str]) -> Table:
         titled = {self.titles.get(name, name): own for name, own in figures.items()}
@@ -139,4 +144,4 @@ ANALYSES = {
 
 
 def _axis(figure: str) -> str:
-    return COLUMNS[figure][0].replace("\n", " ")
+    return column(figure)[0].replace("\n", " ")

@@ -1,55 +1,60 @@
 """Models and examples, loaded once, on which any number of systems can be timed and scored."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from specdec.api.decoder import Decoder
 from specdec.cluster.ranks import Ranks
+from specdec.config.evaluation import BASELINES
 from specdec.decoding.request import Request
+from specdec.errors import SpecDecError
+from specdec.evaluation.examples import Examples
+from specdec.evaluation.metrics import sacre
+from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.provenance import provenance
+from specdec.evaluation.report import Figures
 from specdec.evaluation.rounds import tokens_per_round
-from specdec.evaluation.scores import HEADLINE, METRICS, agreement
 from specdec.evaluation.systems import System
-from specdec.evaluation.timing import take_turns
-from specdec.storage.cache import digest
-
-BASELINES = ("greedy", "beam")
+from specdec.evaluation.timing import interval, take_turns
 
 _TURNS = 50  # at most; a longer turn lets a small model's weights stay in the processor's cache, as in real use
-_BATCHES_A_TURN = 4  # at least, so that finished rows have waiting ones to give their places to
-
-Figures = dict[str, Any]
+_BATCHES_A_TURN = 4  # at least, so that finished requests have waiting ones to give their places to
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one system made of each example, in the order of the input."""
+    """What one system made of each example, in the order of the input; and the turns in which it did so."""
 
-    rows: list[Request]
+    requests: list[Request]
     texts: list[str]
     seconds: list[float]
+    turn_sizes: list[int]
+    turn_seconds: list[float]
 
 
 @dataclass
 class Bench:
     decoder: Decoder
-    texts: list[str]
+    examples: Examples
     sources: list[list[int]]
-    references: list[str] | None
-    files: list[Path]
-    metric: str
     ranks: Ranks
-    signature: str | None = None  # of the metric, once it has scored something
+    own_decoders: Mapping[str, Decoder] = field(default_factory=dict)  # of the systems that bring their own drafters
+    _agreement: sacre.Sacre | None = None
 
     @property
-    def quality(self) -> str:
-        """The figure that stands for quality."""
-        return "bleu_vs_greedy" if self.references is None else HEADLINE[self.metric]
+    def qualities(self) -> list[str]:
+        """The figures that stand for quality, one of each metric, once something has been scored."""
+        return self.examples.scorer.headlines or ["bleu_vs_greedy"]
 
-    def system(self, settings: Mapping[str, Any], verify: bool = True) -> System:
-        return System(self.decoder.engine, self.decoder.engine.settings(settings), verify)
+    def systems(self, given: Mapping[str, Mapping[str, Any]], **changes: Any) -> dict[str, System]:
+        """From each system's settings, by its name."""
+        decoders = {name: self.own_decoders.get(name, self.decoder) for name in given}
+        return {
+            name: System(decoder.engine, decoder.engine.settings({**given[name], **changes}), name != "drafter_only")
+            for name, decoder in decoders.items()
+        }
 
     def run(self, systems: Mapping[str, System], turn: int = 0) -> dict[str, Outcome]:
         """Every rank decodes its share and gets the whole.
@@ -68,40 +73,65 @@ class Bench:
         outcomes = {}
         for name, timed in take_turns(systems, share, turn, hidden=not self.ranks.first).items():
             whole = self.ranks.collect(list(zip(timed.outputs, timed.each, strict=True)))
-            rows, seconds = [whole[place][0] for place in places], [whole[place][1] for place in places]
-            outcomes[name] = Outcome(rows, [self.decoder.result(row).text for row in rows], seconds)
+            requests, seconds = [whole[place][0] for place in places], [whole[place][1] for place in places]
+            texts = [self.decoder.result(request).text for request in requests]
+            sizes, times = (list(chain(*self.ranks.gather(own))) for own in (timed.sizes, timed.times))
+            outcomes[name] = Outcome(requests, texts, seconds, sizes, times)
         return outcomes
 
-    def figures(self, outcomes: Mapping[str, Outcome]) -> dict[str, Figures]:
-        """Each system's speed and scores. `outcomes` has one named greedy, which all are held against."""
-        greedy, count, results = outcomes["greedy"], len(self.sources), {}
-        baselines = {name: sum(outcomes[name].seconds) for name in BASELINES if name in outcomes}
+    def figures(self, outcomes: Mapping[str, Outcome], in_full: bool = False) -> dict[str, Figures]:
+        """Each system's speed and scores. `outcomes` has one named greedy, which all are held against.
+
+        `in_full` adds the bootstrap of the scores, and the paper's kinds of BLEU.
+        """
+        baselines = {name: outcomes[name] for name in BASELINES if name in outcomes}
+        outputs = {name: outcome.texts for name, outcome in outcomes.items()}
+        if in_full:
+            scores = self.examples.scores(outputs, list(baselines))
+        else:
+            scores = {name: self.examples.scorer(texts) for name, texts in outputs.items()}
+        figures = {}
         for name, outcome in outcomes.items():
-            rows, seconds = outcome.rows, sum(outcome.seconds)
-            tokens, rounds = sum(len(row.tokens) for row in rows), sum(row.rounds for row in rows)
-            results[name] = {
-                "ms_per_example": 1000 * seconds / count,
-                "ms_per_token": 1000 * seconds / tokens,
-                **{f"speed_up_vs_{baseline}": theirs / seconds for baseline, theirs in baselines.items()},
-                "tokens_per_round": tokens_per_round(rows),
-                "same_as_greedy": sum(a.tokens == b.tokens for a, b in zip(rows, greedy.rows, strict=True)) / count,
-                "bleu_vs_greedy": agreement(outcome.texts, greedy.texts),
-                "tokens": tokens,
-                "rounds": rounds,
-                "drafted": sum(row.drafted for row in rows),
-                "accepted": sum(row.accepted for row in rows),
-            }
-            if self.references is not None:
-                scores, self.signature = METRICS[self.metric](outcome.texts, self.references)
-                results[name] |= scores
-        return results
+            measured = _speed(outcome, baselines) | self._closeness(outcome, outcomes["greedy"])
+            if clashes := measured.keys() & scores[name].keys():
+                raise SpecDecError(f"A metric's figure is named {min(clashes)}, as one of ours is. Rename it.")
+            figures[name] = measured | scores[name]
+        return figures
+
+    def _closeness(self, outcome: Outcome, greedy: Outcome) -> Figures:
+        if self._agreement is None:
+            scorer = self.examples.scorer
+            language = scorer.language if scorer.references else Language.of(scorer.language.code, greedy.texts)
+            self._agreement = sacre.agreement(language, scorer.tokenize)
+        bleu = self._agreement(outcome.texts, [[text] for text in greedy.texts]).value
+        same = [a.tokens == b.tokens for a, b in zip(outcome.requests, greedy.requests, strict=True)]
+        return {
+            "same_as_greedy": sum(same) / len(same),
+            "bleu_vs_greedy": 100.0 if outcome.texts == greedy.texts else bleu,  # also with fewer than four words
+        }
 
     def record(self) -> dict[str, Any]:
         """What lies behind any figure that was measured here."""
         return {
-            "examples": len(self.sources),
+            **self.examples.record(),
+            "agreement_signature": self._agreement and self._agreement.signature,
             "ranks": self.ranks.size,
-            "signature": self.signature,
-            "files": {str(file): digest(file) for file in self.files},
             **provenance(self.decoder.engine.verifier.device, self.decoder.kernels),
         }
+
+
+def _speed(outcome: Outcome, baselines: Mapping[str, Outcome]) -> Figures:
+    requests, seconds = outcome.requests, sum(outcome.turn_seconds)
+    tokens = sum(len(request.tokens) for request in requests)
+    figures = {
+        "ms_per_example": 1000 * seconds / len(requests),
+        "ms_per_example_ci": interval([1000 * turn for turn in outcome.turn_seconds], outcome.turn_sizes),
+        "ms_per_token": 1000 * seconds / tokens,
+    }
+    for name, baseline in baselines.items():
+        figures[f"speed_up_vs_{name}"] = sum(baseline.turn_seconds) / seconds
+        if baseline is not outcome:
+            figures[f"speed_up_vs_{name}_ci"] = interval(baseline.turn_seconds, outcome.turn_seconds)
+    figures |= {"tokens_per_round": tokens_per_round(requests), "tokens": tokens}
+    figures |= {key: sum(getattr(request, key) for request in requests) for key in ("rounds", "drafted", "accepted")}
+    return {name: figure for name, figure in figures.items() if figure is not None}

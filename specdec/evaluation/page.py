@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import jinja2
 
+from specdec.evaluation.colours import looks
 from specdec.evaluation.phases import PHASES
-from specdec.evaluation.report import results, titles
+from specdec.evaluation.report import differences, results, titles
 from specdec.evaluation.trace import MEANINGS, Piece
 
 
@@ -16,7 +17,7 @@ class Shown(NamedTuple):
 
     number: int
     source: str
-    reference: str | None
+    references: list[str]
     outputs: dict[str, str]  # by system
     traces: dict[str, list[list[Piece]]]
 
@@ -26,10 +27,13 @@ def render(report: Mapping[str, Any], examples: Sequence[Shown]) -> str:
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
     template = environment.from_string(files("specdec.evaluation").joinpath("page.html").read_text(encoding="utf-8"))
+    shown = titles(report)
     return template.render(
         report=report,
         table=results(report, all_scores=True),
-        titles=titles(report),
+        differences=differences(report),
+        titles=shown,
+        colours={name: look.colour for name, look in zip(shown, looks(shown).values(), strict=True)},
         examples=examples,
         meanings=MEANINGS,
         phases=PHASES,

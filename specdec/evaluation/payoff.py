@@ -7,10 +7,11 @@ from typing import Any
 
 from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request
+from specdec.evaluation.report import INTERVALS
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.systems import System
-from specdec.evaluation.tables import Table
-from specdec.evaluation.timing import Timed, take_turns
+from specdec.evaluation.tables import Cell, Number, Table
+from specdec.evaluation.timing import Timed, interval, take_turns
 
 _WORTHWHILE = 1.05  # less than this is within the noise of a short measurement
 
@@ -33,13 +34,13 @@ class Payoff:
     def table(self) -> Table:
         plain = self.plain
         systems = {"plain": plain, "drafted, auto": self.auto, f"drafted, blocks of {self.block_size}": self.fixed}
-        rows = [
+        rows: list[list[Cell]] = [
             [
                 name,
-                f"{1000 * timed.seconds / len(timed.outputs):,.1f}",
-                f"{plain.seconds / timed.seconds:.2f}×",
-                f"{tokens_per_round(timed.outputs):.2f}",
-                str(sum(a.tokens == b.tokens for a, b in zip(timed.outputs, plain.outputs, strict=True))),
+                Number(1000 * timed.seconds / len(timed.outputs), "{:,.1f}"),
+                Number(plain.seconds / timed.seconds, "{:.2f}×", interval(plain.times, timed.times) or None),
+                Number(tokens_per_round(timed.outputs)),
+                Number(sum(a.tokens == b.tokens for a, b in zip(timed.outputs, plain.outputs, strict=True)), "{}"),
             ]
             for name, timed in systems.items()
         ]
@@ -51,7 +52,7 @@ class Payoff:
                 "Decode without it, or train one with more sources and a longer trainer.max_time."
             )
         header = ["decoding", "ms a source", "speed-up", "tokens a round", f"same, of {len(plain.outputs)}"]
-        return Table(header, rows, [verdict])
+        return Table(header, rows, [INTERVALS, verdict])
 
 
 def measure_payoff(

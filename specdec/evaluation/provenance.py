@@ -5,17 +5,20 @@ import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from specdec import __version__
 from specdec.installation import CHECKOUT
 
-_PACKAGES = ("torch", "transformers", "lightning", "sacrebleu", "rouge-score", "ctranslate2")
+if TYPE_CHECKING:
+    import torch
+
+_PACKAGES = ("torch", "transformers", "lightning", "sacrebleu", "rouge-score", "rapidfuzz", "ctranslate2")
 
 
-def provenance(device: torch.device, kernels: str) -> dict[str, Any]:
+def provenance(device: "torch.device", kernels: str) -> dict[str, Any]:
+    import torch  # which `software` does without
+
     hardware = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": _processor(),
@@ -24,9 +27,13 @@ def provenance(device: torch.device, kernels: str) -> dict[str, Any]:
         "threads": torch.get_num_threads(),
         "kernels": kernels,
     }
+    return {"hardware": hardware, **software()}
+
+
+def software() -> dict[str, Any]:
     versions = {name: found.version for name in _PACKAGES for found in metadata.distributions(name=name)}
     versions = {"python": platform.python_version(), "specdec": __version__, **versions}
-    return {"hardware": hardware, "versions": versions, "commit": _commit()}
+    return {"versions": versions, "commit": _commit()}
 
 
 def _processor() -> str:

@@ -1,72 +1,144 @@
 """An evaluation's figures, as tables show them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from specdec.evaluation.systems import title
-from specdec.evaluation.tables import Table
+from specdec.evaluation.significance import RESAMPLES, SIGNIFICANT
+from specdec.evaluation.tables import Cell, Number, Table
 
 FORMAT_VERSION = 1
 
-COLUMNS = {  # each figure's title and format
+Figures = dict[str, Any]  # of one system, by name
+Report = Mapping[str, Any]
+
+_SPEEDS = {  # each figure's title and format
     "ms_per_example": ("ms an\nexample", "{:,.1f}"),
     "ms_per_token": ("ms a\ntoken", "{:.2f}"),
     "speed_up_vs_greedy": ("speed-up\nvs greedy", "{:.2f}×"),
     "speed_up_vs_beam": ("speed-up\nvs beam", "{:.2f}×"),
     "tokens_per_round": ("tokens\na round", "{:.2f}"),
     "same_as_greedy": ("same as\ngreedy", "{:.1%}"),
-    "bleu": ("BLEU", "{:.2f}"),
-    "rouge1": ("R-1", "{:.2f}"),
-    "rouge2": ("R-2", "{:.2f}"),
-    "rougeL": ("R-L", "{:.2f}"),
-    "rougeLsum": ("R-Lsum", "{:.2f}"),
+}
+_SCORES = {"bleu": "BLEU", "chrf": "chrF", "ter": "TER", "gleu": "GLEU", "wer": "WER"}
+_SCORES |= {"rouge1": "R-1", "rouge2": "R-2", "rougeL": "R-L", "rougeLsum": "R-Lsum"}
+_PAPER_SCORES = {
     "p_value_vs_beam": ("p vs\nbeam", "{:.3f}"),
     "bleu_vs_greedy": ("BLEU vs\ngreedy", "{:.2f}"),
     "bleu_tokenised": ("tokenised\nBLEU", "{:.2f}"),
     "bleu_compound_split": ("compound-\nsplit BLEU", "{:.2f}"),
 }
-_PAPER_SCORES = ("p_value_vs_beam", "bleu_vs_greedy", "bleu_tokenised", "bleu_compound_split")
+_COLUMNS = _SPEEDS | {name: (shown, "{:.2f}") for name, shown in _SCORES.items()} | _PAPER_SCORES
 _EXPLANATIONS = {
     "p_value_vs_beam": "p vs beam: paired bootstrap of sacreBLEU against beam search, two-sided.",
     "bleu_compound_split": "Tokenised and compound-split BLEU are the paper's, and not comparable with sacreBLEU.",
 }
+_MAIN_SPREADS = ("ms_per_example", "speed_up_vs_greedy")
+INTERVALS = "± is half a 95% bootstrap interval."
 
 
-def titles(report: Mapping[str, Any]) -> dict[str, str]:
+def title(name: str, num_beams: int, beta: int, tau: float) -> str:
+    titles = {
+        "beam": f"beam {num_beams}",
+        "specdec": "SpecDec strict",
+        "specdec_relaxed": f"SpecDec relaxed β={beta} τ={tau:g}",
+        "drafter_only": "drafter only",
+    }
+    return titles.get(name, name)
+
+
+def titles(report: Report) -> dict[str, str]:
     options = report["settings"]["evaluation"]
     return {name: title(name, options["num_beams"], options["beta"], options["tau"]) for name in report["systems"]}
 
 
-def results(report: Mapping[str, Any], all_scores: bool) -> Table:
-    columns = [name for name in COLUMNS if all_scores or name not in _PAPER_SCORES]
-    if report["signature"]:  # the scores need the room
-        columns.remove("ms_per_token")
+def column(figure: str) -> tuple[str, str]:
+    """Its title and format. A user's figure goes by its own name, and may have any scale."""
+    return _COLUMNS.get(figure, (figure, "{:.4g}"))
+
+
+def results(report: Report, all_scores: bool) -> Table:
     systems = {shown: report["systems"][name] for name, shown in titles(report).items()}
-    return figures_table(systems, columns, footnotes(report))
+    return _results(systems, [report], all_scores, footnotes(report))
 
 
-def figures_table(systems: Mapping[str, Mapping[str, Any]], columns: Iterable[str], notes: Sequence[str]) -> Table:
+def overview(reports: Mapping[str, Report], all_scores: bool) -> Table:
+    """The results on several test sets, one below the other."""
+    places = [(part, name, shown) for part, report in reports.items() for name, shown in titles(report).items()]
+    systems = {f"{part}/{name}": reports[part]["systems"][name] for part, name, _ in places}
+    notes = [f"{part}: {note}" for part, report in reports.items() for note in footnotes(report)]
+    table = _results(systems, list(reports.values()), all_scores, notes)
+    rows = [[part, shown, *row[1:]] for (part, _, shown), row in zip(places, table.rows, strict=True)]
+    return replace(table, header=["test set", *table.header], rows=rows)
+
+
+def _results(systems: Mapping[str, Figures], reports: list[Report], all_scores: bool, notes: list[str]) -> Table:
+    scores = [name for report in reports for name in _scores(report)]
+    columns = [*_SPEEDS, *scores, *(_PAPER_SCORES if all_scores else ())]
+    if any(report["signature"] for report in reports):  # the scores need the room
+        columns.remove("ms_per_token")
+    baseline = "beam" if "beam" in reports[0]["systems"] else "greedy"
+    return figures_table(systems, columns, notes, columns if all_scores else _MAIN_SPREADS, baseline)
+
+
+def _scores(report: Report) -> Iterable[str]:
+    return report.get("signatures", _SCORES)  # which 1.0.0's reports lack
+
+
+def differences(report: Report) -> Table:
+    """Each system's scores less each baseline's, with the chance of so large a difference between equals."""
+    systems, shown = report["systems"], titles(report)
+    rows: list[list[Cell]] = [
+        [
+            *(shown[name], shown[baseline], column(score)[0]),
+            Number(own[score] - systems[baseline][score], column(score)[1].replace(":", ":+")),
+            Number(own[f"{score}_p_vs_{baseline}"], "{:.3f}"),
+        ]
+        for baseline in systems
+        for score in _scores(report)
+        for name, own in systems.items()
+        if f"{score}_p_vs_{baseline}" in own
+    ]
+    note = f"p: sacreBLEU's paired bootstrap, two-sided, with {RESAMPLES:,} resamples."
+    return Table(["system", "against", "score", "difference", "p"], rows, [note])
+
+
+def figures_table(
+    systems: Mapping[str, Figures],
+    columns: Iterable[str],
+    notes: Sequence[str],
+    spreads: Collection[str] = _MAIN_SPREADS,
+    baseline: str = "beam",
+) -> Table:
     """A row for each system, under those `columns` that any of them has a figure for."""
     columns = [name for name in dict.fromkeys(columns) if any(name in figures for figures in systems.values())]
-    rows = [[shown, *(_cell(name, figures.get(name)) for name in columns)] for shown, figures in systems.items()]
-    explanations = [_EXPLANATIONS[name] for name in columns if name in _EXPLANATIONS]
-    return Table(["system", *(COLUMNS[name][0] for name in columns)], rows, [*notes, *explanations])
+    cells = [[_cell(figures, name, name in spreads, baseline) for name in columns] for figures in systems.values()]
+    numbers = [cell for row in cells for cell in row if isinstance(cell, Number)]
+    notes = [*notes, *(_EXPLANATIONS[name] for name in columns if name in _EXPLANATIONS)]
+    if any(number.spread is not None for number in numbers):
+        notes.append(INTERVALS)
+    if any(number.mark for number in numbers):
+        notes.append(f"* differs from {baseline}: p < {SIGNIFICANT} in sacreBLEU's paired bootstrap.")
+    rows = [[shown, *row] for shown, row in zip(systems, cells, strict=True)]
+    return Table(["system", *(column(name)[0] for name in columns)], rows, notes)
 
 
-def _cell(name: str, figure: float | None) -> str:
-    if figure is None:
+def _cell(figures: Figures, name: str, with_spread: bool, baseline: str) -> Cell:
+    if name not in figures:
         return ""
-    if name == "same_as_greedy":  # one example in thousands must not be rounded away
-        return "100%" if figure == 1 else COLUMNS[name][1].format(min(figure, 0.999))
-    return f"{figure:.2f}" if name == "ms_per_example" and figure < 10 else COLUMNS[name][1].format(figure)
+    figure, form = figures[name], column(name)[1]
+    if name == "same_as_greedy" and figure > 0.999:  # one example in thousands must not be rounded away
+        form = "100%" if figure == 1 else "99.9%"
+    if name == "ms_per_example" and figure < 10:
+        form = "{:.2f}"
+    mark = "*" if figures.get(f"{name}_p_vs_{baseline}", 1) < SIGNIFICANT else ""
+    return Number(figure, form, figures.get(f"{name}_ci") if with_spread else None, mark)
 
 
-def footnotes(record: Mapping[str, Any]) -> list[str]:
+def footnotes(record: Report) -> list[str]:
     ranks = f" on {record['ranks']} ranks" if record["ranks"] > 1 else ""
-    return [
-        f"{record['examples']:,} examples{ranks}; {describe(record['hardware'])}",
-        *filter(None, [record["signature"]]),
-    ]
+    hardware = f"; {describe(record['hardware'])}" if "hardware" in record else ""
+    return [f"{record['examples']:,} examples{ranks}{hardware}", *(record["signature"] or "").splitlines()]
 
 
 def describe(hardware: dict[str, Any]) -> str:

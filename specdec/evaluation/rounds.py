@@ -10,13 +10,13 @@ from specdec.decoding.request import Request
 _LENGTH_BINS = 5
 
 
-def tokens_per_round(rows: Sequence[Request]) -> float:
-    return sum(len(row.tokens) for row in rows) / sum(row.rounds for row in rows)
+def tokens_per_round(requests: Sequence[Request]) -> float:
+    return sum(len(request.tokens) for request in requests) / sum(request.rounds for request in requests)
 
 
-def acceptance_by_position(rows: Sequence[Request]) -> list[dict[str, int]]:
+def acceptance_by_position(requests: Sequence[Request]) -> list[dict[str, int]]:
     """For each position of a block, in how many rounds it was drafted, reached (all before it kept), and kept."""
-    rounds = Counter((len(block), kept) for row in rows for block, kept in row.history)
+    rounds = Counter((len(block), kept) for request in requests for block, kept in request.history)
     return [
         {
             "drafted": sum(count for (size, _), count in rounds.items() if size > before),
@@ -27,12 +27,12 @@ def acceptance_by_position(rows: Sequence[Request]) -> list[dict[str, int]]:
     ]
 
 
-def round_sizes(rows: Sequence[Request]) -> list[int]:
+def round_sizes(requests: Sequence[Request]) -> list[int]:
     """How many rounds wrote one token, two tokens, and so on."""
     sizes: Counter[int] = Counter()
-    for row in rows:
-        left = len(row.tokens)
-        for _, kept in row.history:
+    for request in requests:
+        left = len(request.tokens)
+        for _, kept in request.history:
             sizes[min(kept + 1, left)] += 1  # the verifier adds nothing to a block that ends the output
             left -= kept + 1
     return [sizes[size] for size in range(1, max(sizes, default=0) + 1)]

@@ -7,6 +7,7 @@ from itertools import chain, count
 from typing import Any
 
 import sacrebleu.metrics.base
+from sacrebleu.metrics import BLEU
 
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.metrics import sacre
@@ -30,6 +31,7 @@ class Scorer:
     """Scores one system's outputs at a time.
 
     metrics: names from `METRICS`, objects of sacreBLEU's classes, or any `Metric`.
+    references: with None there is nothing to score by, and only the metrics' names are checked.
     language: the references' code. With none, or a name that is no code, their script decides.
     tokenize: sacreBLEU's tokenizer for `bleu`, in place of the language's.
     """
@@ -37,15 +39,20 @@ class Scorer:
     def __init__(
         self,
         metrics: Sequence[Any],
-        references: References,
+        references: References | None,
         sources: list[str] | None = None,
         *,
         language: str | None = None,
         tokenize: str | None = None,
     ) -> None:
-        self.references, self.sources = references, sources
-        self.language = Language.of(language, chain.from_iterable(references))
-        self.metrics = [self._built(metric, tokenize) for metric in metrics]
+        for name in metrics:
+            if isinstance(name, str) and name not in METRICS:
+                raise unknown("metric", name, METRICS)
+        if tokenize not in (None, *BLEU.TOKENIZERS):
+            raise unknown("tokenizer", tokenize, BLEU.TOKENIZERS)
+        self.references, self.sources, self.tokenize = references or [], sources, tokenize
+        self.language = Language.of(language, chain.from_iterable(self.references))
+        self.metrics = [] if references is None else list(map(self._built, metrics))
         self.makers: dict[str, Metric] = {}  # of each figure, once something has been scored
         self._known: dict[tuple[str, ...], dict[str, Score]] = {}  # strict decoding writes what greedy does
 
@@ -76,11 +83,9 @@ class Scorer:
     def lower_is_better(self, figure: str) -> bool:
         return getattr(self.makers[figure], "lower_is_better", False)
 
-    def _built(self, metric: Any, tokenize: str | None) -> Metric:
+    def _built(self, metric: Any) -> Metric:
         if isinstance(metric, str):
-            if metric not in METRICS:
-                raise unknown("metric", metric, METRICS)
-            metric = sacre.bleu(self.language, tokenize) if metric == "bleu" else METRICS[metric](self.language)
+            metric = sacre.bleu(self.language, self.tokenize) if metric == "bleu" else METRICS[metric](self.language)
         elif isinstance(metric, sacrebleu.metrics.base.Metric):
             metric = sacre.Sacre(metric)
         try:

@@ -1,18 +1,23 @@
 """The systems that an evaluation compares. All run on the same tuned verifier."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
 from typing import Any
 
 from torch import nn
 
+from specdec.config.evaluation import EvaluationConfig, OwnSystem
 from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
+from specdec.evaluation.report import title
 
 SYSTEMS = ("greedy", "beam", "specdec", "specdec_relaxed", "drafter_only")
 NEED_A_DRAFTER = SYSTEMS[2:]
+SHORT_NAMES = {"specdec": "strict", "specdec_relaxed": "relaxed"}  # in a sweep's table
 _CHOSEN_BY_SYSTEM = ("beta", "tau", "num_beams")
 
 
@@ -25,6 +30,11 @@ class System:
     def __call__(self, sources: Sequence[list[int]]) -> list[Request]:
         return self.engine.generate(sources, self.settings, self.verify)
 
+    def record(self) -> dict[str, Any]:
+        """The settings as JSON can hold them: a user's rule or logits processor goes by the name of its class."""
+        settings = {field.name: getattr(self.settings, field.name) for field in fields(self.settings)}
+        return json.loads(json.dumps(settings, default=lambda own: f"{type(own).__module__}.{type(own).__qualname__}"))
+
 
 def drafter_network(engine: Engine) -> nn.Module | None:
     """The drafter's weights, if it has any, whether or not copying has been added to it."""
@@ -32,35 +42,54 @@ def drafter_network(engine: Engine) -> nn.Module | None:
 
 
 def system_settings(
-    names: Sequence[str], shared: Mapping[str, Any], num_beams: int, beta: int, tau: float
+    names: Sequence[str], shared: Mapping[str, Any], options: EvaluationConfig
 ) -> dict[str, dict[str, Any]]:
-    """The checked settings of each named system: the `shared` ones, and those that make it what it is."""
-    shared = {"batch_size": 1} | {name: value for name, value in shared.items() if value is not None}
-    Settings.resolve(shared)
+    """The checked settings of each named built-in system: the `shared` ones, and those that make it what it is."""
+    shared = _checked({}, shared)
     for name in _CHOSEN_BY_SYSTEM:
         if name in shared:
             raise SpecDecError(f"In an evaluation each system has its own {name}. Set evaluation.{name} instead.")
-    if shared.get("do_sample"):
-        raise SpecDecError("An evaluation compares systems that do not sample. Use task=generate to sample.")
     own: dict[str, dict[str, Any]] = {
         "greedy": {"block_size": 0},
-        "beam": {"block_size": 0, "num_beams": num_beams},
+        "beam": {"block_size": 0, "num_beams": options.num_beams},
         "specdec": {},
-        "specdec_relaxed": {"beta": beta, "tau": tau},
+        "specdec_relaxed": {"beta": options.beta, "tau": options.tau},
         "drafter_only": {},
     }
     for name in names:
         if name not in own:
             raise unknown("system", name, SYSTEMS)
-        Settings.resolve(shared | own[name])
-    return {name: shared | own[name] for name in SYSTEMS if name in names}
+    return {name: _checked(shared, own[name]) for name in SYSTEMS if name in names}
 
 
-def title(name: str, num_beams: int, beta: int, tau: float) -> str:
-    titles = {
-        "beam": f"beam {num_beams}",
-        "specdec": "SpecDec strict",
-        "specdec_relaxed": f"SpecDec relaxed β={beta} τ={tau:g}",
-        "drafter_only": "drafter only",
-    }
-    return titles.get(name, name)
+def own_settings(strict: Mapping[str, Any], own: Mapping[str, Any], has_drafter: bool) -> dict[str, Any]:
+    """The checked settings of a user's system, which is the strict one but for what it says."""
+    drafts = has_drafter and own.get("num_beams") in (None, 1)
+    return _checked(strict if drafts else {**strict, "block_size": 0}, own)
+
+
+def _checked(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    given = {name: value for name, value in {**base, **changes}.items() if value is not None}
+    given.setdefault("batch_size", 1)
+    if Settings.resolve(given).do_sample:
+        raise SpecDecError("An evaluation compares systems that do not sample. Use task=generate to sample.")
+    return given
+
+
+def check_names(own: Sequence[OwnSystem], options: EvaluationConfig) -> None:
+    """A name stands for its system in tables and in files' names, where case may not count."""
+    titles = (title(name, options.num_beams, options.beta, options.tau).casefold() for name in SYSTEMS)
+    taken = {*SYSTEMS, *SHORT_NAMES.values(), *titles}
+    for system in own:
+        if system.name.casefold() in taken:
+            raise SpecDecError(f"The name {system.name!r} is taken. Give that one of evaluation.systems another.")
+        taken.add(system.name.casefold())
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Say which of a user's systems an error is about."""
+    try:
+        yield
+    except SpecDecError as error:
+        raise SpecDecError(f"The system {name!r}: {error}") from error

@@ -49,9 +49,11 @@ class Number:
     value: float
     form: str = "{:.2f}"
     spread: float | None = None  # shown after ±; in CSV it has a column of its own
+    mark: str = ""  # follows the figure, but not in CSV
 
     def __str__(self) -> str:
-        return " ± ".join(self.form.format(number) for number in (self.value, self.spread) if number is not None)
+        spread = "" if self.spread is None else f" ± {self.form.format(self.spread)}"
+        return self.form.format(self.value) + self.mark + spread
 
 
 Cell = str | Number

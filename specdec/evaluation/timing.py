@@ -5,17 +5,30 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+import numpy as np
+
 from specdec.console import progress
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
+_RESAMPLES = 1000
+
 
 @dataclass
 class Timed(Generic[Output]):
     outputs: list[Output] = field(default_factory=list)
-    seconds: float = 0.0
-    each: list[float] = field(default_factory=list)  # for each input, an equal part of its turn's seconds
+    sizes: list[int] = field(default_factory=list)  # of each turn
+    times: list[float] = field(default_factory=list)  # of each turn, in seconds
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.times)
+
+    @property
+    def each(self) -> list[float]:
+        """For each input, an equal part of its turn's seconds."""
+        return [seconds / size for size, seconds in zip(self.sizes, self.times, strict=True) for _ in range(size)]
 
 
 def take_turns(
@@ -37,9 +50,17 @@ def take_turns(
             for name, system in systems.items():
                 begun = time.perf_counter()
                 outputs = system(share)
-                seconds = time.perf_counter() - begun
-                results[name].seconds += seconds
-                results[name].each += [seconds / len(share)] * len(share)
+                results[name].times.append(time.perf_counter() - begun)
+                results[name].sizes.append(len(share))
                 results[name].outputs += outputs
             advance(len(share))
     return results
+
+
+def interval(above: Sequence[float], below: Sequence[float]) -> float | None:
+    """Half the 95% interval of `sum(above) / sum(below)`, by a bootstrap over the turns. One turn gives none."""
+    if len(above) < 2:
+        return None
+    turns = np.random.default_rng(0).integers(len(above), size=(_RESAMPLES, len(above)))
+    low, high = np.percentile(np.array(above)[turns].sum(1) / np.array(below)[turns].sum(1), [2.5, 97.5])
+    return float(high - low) / 2

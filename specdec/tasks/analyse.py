@@ -1,6 +1,7 @@
-"""`task=analyse`: the paper's analyses of decoding. Each leaves a table (Markdown, CSV), a plot and its figures."""
+"""`task=analyse`: the paper's analyses of decoding. Each leaves a table, a plot and its figures."""
 
 import logging
+from itertools import product
 
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
@@ -8,7 +9,8 @@ from specdec.config import Config
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.analyses import ANALYSES, Study
 from specdec.evaluation.plots import save_plot
-from specdec.evaluation.systems import SYSTEMS, title
+from specdec.evaluation.report import title
+from specdec.evaluation.systems import SYSTEMS
 from specdec.storage.records import write_record
 from specdec.tasks import benches
 
@@ -28,27 +30,28 @@ def _analyse(config: Config, ranks: Ranks) -> None:
     kinds = list(ANALYSES) if options.kind == "all" else [options.kind]
     if ranks.size > 1 and "batching" in kinds:
         raise SpecDecError("The batching analysis measures one device. Run it on one rank, or set analysis.kind.")
-    betas = benches.grid("analysis.betas", options.betas, least=2)
-    taus = benches.grid("analysis.taus", options.taus, least=0)
-    sizes = benches.grid("analysis.batch_sizes", options.batch_sizes, least=1)
     benches.require_drafter(config)
-    settings = benches.systems(config, SYSTEMS)
-    bench = benches.open_bench(config, ranks, evaluation.split, settings["greedy"])
-    settings = benches.runnable(settings, bench)
-    if {"batching", "memory"} & set(kinds):
-        sizes = _filled(sizes, len(bench.sources))
+    settings = benches.systems(config, SYSTEMS, evaluation.own_systems)
+    opened = benches.open_benches(config, ranks, evaluation.split, settings)
+    settings = benches.runnable(settings, opened[0])
     titles = {name: title(name, evaluation.num_beams, evaluation.beta, evaluation.tau) for name in settings}
+    betas, taus, sizes = sorted(set(options.betas)), sorted(set(options.taus)), sorted(set(options.batch_sizes))
+    batched = {"batching", "memory"} & set(kinds)
+    studies = [
+        Study(bench, settings, titles, betas, taus, _filled(sizes, len(bench.sources)) if batched else sizes)
+        for bench in opened
+    ]
 
-    for kind in kinds:
-        log.info("Analysing %s", kind)
-        table, panels, figures = ANALYSES[kind](Study(bench, settings, titles, betas, taus, sizes))
+    for number, (study, kind) in enumerate(product(studies, kinds)):
+        name = study.bench.examples.name
+        log.info("Analysing %s%s", kind, name and f" on {name}")
+        table, panels, figures = ANALYSES[kind](study)
         if ranks.first:
             record = {"figures": figures, "settings": benches.recorded_settings(config, "decoding", "analysis")}
-            write_record(folder / f"{kind}.json", record | bench.record(), FORMAT_VERSION)
-            save_plot(folder / f"{kind}.png", panels)
-            if kind != kinds[0]:
-                print()
-            table.publish(folder / kind)
+            write_record(folder / name / f"{kind}.json", record | study.bench.record(), FORMAT_VERSION)
+            save_plot(folder / name / f"{kind}.png", panels, titles)
+            print("\n" * bool(number) + (name and f"{name}\n"), end="")
+            table.publish(folder / name / kind)
     log.info("The tables and plots are in %s", folder)
 
 

@@ -2,47 +2,61 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from importlib.resources import files
-from pathlib import Path
-from typing import Any, TypeVar
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
 
 from specdec.api.decoder import Decoder
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
-from specdec.data.corpora.corpus import MissingSplitError
-from specdec.data.formats.lines import read_lines
+from specdec.config.evaluation import OwnSystem
 from specdec.data.tokenizers.bpe import unsegment
-from specdec.errors import SpecDecError, unknown
+from specdec.decoding.engine import Engine
+from specdec.errors import SpecDecError
 from specdec.evaluation.bench import Bench
-from specdec.evaluation.scores import METRICS
-from specdec.evaluation.systems import NEED_A_DRAFTER, system_settings
+from specdec.evaluation.examples import Examples
+from specdec.evaluation.systems import NEED_A_DRAFTER, SYSTEMS, blaming, check_names, own_settings, system_settings
 from specdec.storage.files import ensure_writable
-from specdec.tasks import corpora, inputs
+from specdec.tasks import examples, inputs
 
 log = logging.getLogger(__name__)
 
-Number = TypeVar("Number", int, float)
+Given = dict[str, dict[str, Any]]  # each system's settings, by its name
 
 _RECORDED = ("name", "verifier", "drafter", "precision", "drafter_precision", "data", "evaluation")
 
 
-def systems(config: Config, names: Sequence[str]) -> dict[str, dict[str, Any]]:
-    """The checked settings of those named systems that the drafter allows. Greedy is always among them."""
-    options = config.evaluation
+def systems(config: Config, names: Sequence[str], own: Sequence[OwnSystem] = ()) -> Given:
+    """The checked settings of those named systems that the drafter allows, and of `own`. Greedy is always there."""
     inputs.verifier_path(config)
-    drafter = inputs.drafter(config)
-    given = system_settings(["greedy", *names], config.decoding, options.num_beams, options.beta, options.tau)
-    return given if drafter else _without(given, NEED_A_DRAFTER, "There is no drafter")
+    check_names(own, config.evaluation)
+    shared = config.decoding
+    given = system_settings(["greedy", *names], shared, config.evaluation)
+    if not inputs.drafter(config):
+        given = _without(given, NEED_A_DRAFTER, "There is no drafter")
+    [strict] = system_settings(["specdec"], shared, config.evaluation).values()
+    for system in own:
+        with blaming(system.name):
+            settings = (system.decoding or {}) | ({"rule": system.rule} if system.rule else {})
+            drafter = _with_drafter(config, system).drafter
+            given[system.name] = own_settings(strict, settings, bool(drafter.function or drafter.named))
+    return given
 
 
-def runnable(given: dict[str, dict[str, Any]], bench: Bench) -> dict[str, dict[str, Any]]:
+def _with_drafter(config: Config, system: OwnSystem) -> Config:
+    if system.drafter is None:
+        return config
+    path, function = (system.drafter, None) if isinstance(system.drafter, str) else (None, system.drafter)
+    return replace(config, drafter=replace(config.drafter, path=path, function=function))
+
+
+def runnable(given: Given, bench: Bench) -> Given:
     """Only a drafter that has been loaded tells whether it can do without its verifier."""
     alone = bench.decoder.engine.drafter_decodes_alone
     return given if alone else _without(given, ["drafter_only"], "The drafter cannot decode alone")
 
 
-def _without(given: dict[str, dict[str, Any]], names: Sequence[str], reason: str) -> dict[str, dict[str, Any]]:
+def _without(given: Given, names: Sequence[str], reason: str) -> Given:
     if skipped := [name for name in given if name in names]:
         log.warning("%s, so these do not run: %s", reason, ", ".join(skipped))
     return {name: settings for name, settings in given.items() if name not in skipped}
@@ -54,56 +68,44 @@ def require_drafter(config: Config) -> None:
         raise SpecDecError(f"task={config.task} measures a drafter, and there is none. Set drafter.path.")
 
 
-def grid(key: str, values: Sequence[Number], least: int) -> list[Number]:
-    if not values or not all(value >= least for value in values):
-        raise SpecDecError(f"{key} must list numbers of at least {least}, as in [{least},5], not {list(values)}.")
-    return sorted(set(values))
-
-
-def open_bench(config: Config, ranks: Ranks, split: str, greedy: Mapping[str, Any]) -> Bench:
-    """Whatever can be refused without the models is, before they load."""
-    metric = config.evaluation.metric
-    if metric not in (*METRICS, "none"):
-        raise unknown("metric", metric, (*METRICS, "none"))
-    texts, references, read = ranks.once(lambda: _examples(config, split))
-    ranks.once(lambda: ensure_writable(config.output_path))
+def open_benches(config: Config, ranks: Ranks, split: str, given: Given) -> list[Bench]:
+    """One for each test set, over the same models. Whatever can be refused without the models is, before they load."""
+    sets = examples.with_metrics(config, ranks.once(lambda: examples.read(config, split)))
+    for one in sets:
+        ranks.once(partial(ensure_writable, config.output_path / one.name))
     decoder = inputs.load_decoder(config)
     if decoder.tokenizer is None:
         raise SpecDecError(f"{config.verifier.path} has no tokenizer, so it cannot read text. Add its files.")
-    if references is not None and _segmented(decoder):  # the model joins the pieces of what it writes
-        references = list(map(unsegment, references))
-    names = [f"Example {number}" for number in range(1, len(texts) + 1)]
-    sources = decoder.encode(texts, decoder.engine.settings(greedy), names)
-    return Bench(decoder, texts, sources, None if metric == "none" else references, read, metric, ranks)
+    own = [system for system in config.evaluation.own_systems if system.name in given]
+    decoders = {system.name: _own_decoder(config, system, decoder) for system in own if system.drafter is not None}
+    return [_bench(decoder, decoders, one, given, ranks) for one in sets]
 
 
-def tokenised(config: Config, bench: Bench) -> bool:
-    """Whether outputs and references are tokenised text already."""
-    return config.evaluation.tokenised or config.data.segmented or _segmented(bench.decoder)
+def _own_decoder(config: Config, system: OwnSystem, shared: Decoder) -> Decoder:
+    """A drafter is paired with a verifier that is not tuned yet, so that is read again, and then let go."""
+    with blaming(system.name):
+        drafter = inputs.load_decoder(_with_drafter(config, system)).engine.drafter
+    engine = Engine(shared.engine.verifier, shared.engine.generation, drafter)
+    engine.calibrate()
+    return Decoder(engine, shared.tokenizer, shared.kernels)
 
 
-def _segmented(decoder: Decoder) -> bool:
-    return getattr(decoder.tokenizer, "segmented", False)
+def _bench(decoder: Decoder, own: Mapping[str, Decoder], examples: Examples, given: Given, ranks: Ranks) -> Bench:
+    if getattr(decoder.tokenizer, "segmented", False):  # the model joins the pieces of what it writes
+        scorer, examples.tokenised = examples.scorer, True
+        scorer.sources = list(map(unsegment, examples.texts))
+        scorer.references = [list(map(unsegment, wanted)) for wanted in scorer.references]
+    names = [
+        f"Example {number}{examples.name and ' of '}{examples.name}" for number in range(1, len(examples.texts) + 1)
+    ]
+    sources = decoder.encode(examples.texts, decoder.engine.settings(given["greedy"]), names)
+    bench = Bench(decoder, examples, sources, ranks, own)
+    for name in given.keys() - SYSTEMS:
+        with blaming(name):
+            if decoder.encode(examples.texts, bench.systems({name: given[name]})[name].settings, names) != sources:
+                raise SpecDecError("Its settings change the sources, which all systems share. Set them under decoding.")
+    return bench
 
 
 def recorded_settings(config: Config, *more: str) -> dict[str, Any]:
     return {key: value for key, value in asdict(config).items() if key in (*_RECORDED, *more)}
-
-
-def _examples(config: Config, name: str) -> tuple[list[str], list[str] | None, list[Path]]:
-    """Sources, references if there are any, and the files that they came from."""
-    data = config.data
-    if config.input:
-        file = Path(config.input).expanduser()
-    else:
-        try:
-            split = corpora.split(data, name)
-            sources, references = zip(*corpora.first_examples(data, list(split.pairs()), f"data.{name}"), strict=True)
-            return list(sources), list(references), split.files
-        except MissingSplitError:
-            if name != "test" or not data.samples or data.test not in data.samples:
-                raise
-        file = Path(str(files("specdec.data") / "samples" / data.samples[data.test]))
-        log.info("Using bundled model-written sentences, with no references. data.samples=null gets %s", data.test)
-    texts = corpora.first_examples(data, [line for line in read_lines(file) if line.strip()], str(file))
-    return texts, None, [file] if file.is_file() else []  # a pipe cannot be read again for its hash

@@ -1,23 +1,21 @@
-"""`task=evaluate`: time and score greedy, beam search and SpecDec on the same examples."""
+"""`task=evaluate`: time and score greedy, beam search, SpecDec and a user's own systems on the same examples."""
 
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.data.formats.lines import one_line
-from specdec.errors import SpecDecError
-from specdec.evaluation.bench import Bench, Figures, Outcome
+from specdec.evaluation.bench import Bench, Outcome
 from specdec.evaluation.page import Shown, render
 from specdec.evaluation.phases import time_shares
-from specdec.evaluation.report import FORMAT_VERSION, results
+from specdec.evaluation.report import FORMAT_VERSION, Figures, Report, differences, overview, results
 from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length
-from specdec.evaluation.scores import moses_tokenised, p_values, paper_bleu
-from specdec.evaluation.systems import SYSTEMS, System
+from specdec.evaluation.systems import SHORT_NAMES, SYSTEMS, System
+from specdec.evaluation.tables import ENDINGS
 from specdec.evaluation.trace import trace
 from specdec.storage.files import write_text
 from specdec.storage.records import write_record
@@ -29,8 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_DRAFTING = {"specdec": "strict", "specdec_relaxed": "relaxed"}  # with their names in a sweep's table
 _PROFILED = (3, 40)  # a tenth of the examples, within these bounds, is decoded again to see where the time goes
+_TABLES = [stem + ending for stem in ("report", "differences") for ending in ENDINGS]
 
 
 def run(config: Config, make_logger: Callable[[], "Logger"]) -> dict[str, float] | None:
@@ -41,33 +39,35 @@ def _evaluate(
     config: Config, ranks: Ranks, make_logger: Callable[[], "Logger"] | None = None
 ) -> dict[str, float] | None:
     options, folder = config.evaluation, config.output_path
-    if options.traces < 0:
-        raise SpecDecError(f"evaluation.traces must be at least 0, not {options.traces}.")
-    given = benches.systems(config, options.systems)
-    bench = benches.open_bench(config, ranks, options.split, given["greedy"])
-    _spare_the_sources(bench, folder)
-    given = benches.runnable(given, bench)
-    systems = {name: bench.system(settings, verify=name != "drafter_only") for name, settings in given.items()}
-    outcomes = bench.run(systems)
+    given = benches.systems(config, [name for name in options.systems if isinstance(name, str)], options.own_systems)
+    opened = benches.open_benches(config, ranks, options.split, given)
+    given = benches.runnable(given, opened[0])
+    names = ["report.json", "report.html", *_TABLES, *(f"{name}.txt" for name in given)]
+    places = {folder, *(folder / bench.examples.name for bench in opened)}
+    for bench in opened:
+        bench.examples.spare([place / name for place in places for name in names])
+
+    reports, shown, headline = {}, {}, {}
+    for bench in opened:
+        name, systems = bench.examples.name, bench.systems(given)
+        outcomes = bench.run(systems)
+        if ranks.first:
+            _write_outputs(folder / name, outcomes)  # first, so that a metric that fails loses nothing
+            reports[name] = _report(config, bench, systems, outcomes)
+            shown[name] = _shown(bench, outcomes, reports[name]["drafting"], options.traces)
+            _write_report(folder / name, reports[name], shown[name])
+            headline |= _under(name, _headline(reports[name], bench.qualities))
     if not ranks.first:
         return None
 
-    _write_outputs(folder, outcomes)
-    report = _report(config, bench, systems, outcomes)
-    examples = _shown(bench, outcomes, options.traces)
-    write_record(folder / "report.json", report, FORMAT_VERSION)
-    write_text(folder / "report.html", render(report, examples))
-    results(report, options.all_scores).print()
+    if len(reports) > 1:
+        write_record(folder / "report.json", {"test_sets": reports}, FORMAT_VERSION)
+        overview(reports, all_scores=True).write(folder / "report")
+    _print(reports, options.all_scores)
     if make_logger is not None:
-        _log(make_logger(), report, examples)
+        _log(make_logger(), reports, shown)
     log.info("The outputs, report.json and report.html are in %s", folder)
-    return _headline(report["systems"], bench.quality)
-
-
-def _spare_the_sources(bench: Bench, folder: Path) -> None:
-    for file in bench.files:
-        if file.resolve() in {(folder / f"{name}.txt").resolve() for name in SYSTEMS}:
-            raise SpecDecError(f"This evaluation reads {file}, and would write over it. Choose another output_dir.")
+    return headline
 
 
 def _write_outputs(folder: Path, outcomes: Mapping[str, Outcome]) -> None:
@@ -75,24 +75,21 @@ def _write_outputs(folder: Path, outcomes: Mapping[str, Outcome]) -> None:
         write_text(folder / f"{name}.txt", "".join(f"{one_line(text)}\n" for text in outcome.texts))
 
 
-def _report(
-    config: Config, bench: Bench, systems: Mapping[str, System], outcomes: Mapping[str, Outcome]
-) -> dict[str, Any]:
-    figures = bench.figures(outcomes)
-    if bench.references is not None and bench.metric == "bleu":
-        outputs = {name: outcome.texts for name, outcome in outcomes.items()}
-        language = None if benches.tokenised(config, bench) else config.data.target
-        _add_paper_scores(figures, outputs, bench.references, language)
-    drafting = {name: outcomes[name].rows for name in _DRAFTING if name in outcomes}
-    batch = systems["greedy"].settings.batch_size or 1
+def _report(config: Config, bench: Bench, systems: Mapping[str, System], outcomes: Mapping[str, Outcome]) -> Report:
+    figures = bench.figures(outcomes, in_full=True)
+    drafting = {
+        name: outcome.requests
+        for name, outcome in outcomes.items()
+        if name in SHORT_NAMES or (name not in SYSTEMS and figures[name]["drafted"])
+    }
+    batch = max(system.settings.batch_size or 1 for system in systems.values())
     profiled = _spread(len(bench.sources), max(min(len(bench.sources) // 10, _PROFILED[1]), _PROFILED[0], batch))
     sample = [bench.sources[index] for index in profiled]
-    decoding = {name: asdict(system.settings) for name, system in systems.items()}
     return {
         "systems": figures,
         "drafting": {
-            name: {"acceptance_by_position": acceptance_by_position(rows), "round_sizes": round_sizes(rows)}
-            for name, rows in drafting.items()
+            name: {"acceptance_by_position": acceptance_by_position(requests), "round_sizes": round_sizes(requests)}
+            for name, requests in drafting.items()
         },
         "by_source_length": time_by_length(
             list(map(len, bench.sources)), {name: outcome.seconds for name, outcome in outcomes.items()}
@@ -101,24 +98,24 @@ def _report(
             "examples": len(sample),
             "systems": {name: time_shares(system, sample) for name, system in systems.items()},
         },
-        "settings": benches.recorded_settings(config) | {"decoding": decoding},
+        "settings": benches.recorded_settings(config) | {"decoding": {n: own.record() for n, own in systems.items()}},
         **bench.record(),
     }
 
 
-def _add_paper_scores(
-    figures: dict[str, Figures], outputs: dict[str, list[str]], references: list[str], language: str | None
-) -> None:
-    def tokenised(texts: list[str]) -> list[str]:
-        return texts if language is None else moses_tokenised(texts, language)
+def _write_report(folder: Path, report: Report, examples: list[Shown]) -> None:
+    write_record(folder / "report.json", dict(report), FORMAT_VERSION)
+    write_text(folder / "report.html", render(report, examples))
+    results(report, all_scores=True).write(folder / "report")
+    differences(report).write(folder / "differences")
 
-    wanted = tokenised(references)
-    for name, texts in outputs.items():
-        figures[name] |= paper_bleu(tokenised(texts), wanted)
-    if "beam" in outputs:
-        others = {name: texts for name, texts in outputs.items() if name != "beam"}
-        for name, p in p_values(others, outputs["beam"], references).items():
-            figures[name]["p_value_vs_beam"] = p
+
+def _print(reports: Mapping[str, Report], all_scores: bool) -> None:
+    (overview(reports, all_scores) if len(reports) > 1 else results(reports[""], all_scores)).print()
+    for name, report in reports.items():
+        if all_scores and (table := differences(report)).rows:
+            print(f"\n{name}" if name else "")
+            table.print()
 
 
 def _spread(total: int, count: int) -> list[int]:
@@ -127,33 +124,42 @@ def _spread(total: int, count: int) -> list[int]:
     return [index * total // count for index in range(count)]
 
 
-def _shown(bench: Bench, outcomes: Mapping[str, Outcome], count: int) -> list[Shown]:
+def _shown(bench: Bench, outcomes: Mapping[str, Outcome], drafting: Iterable[str], count: int) -> list[Shown]:
     tokenizer, eos = bench.decoder.tokenizer, bench.decoder.engine.generation.eos
+    references = bench.examples.scorer.references
     return [
         Shown(
             number=index + 1,
-            source=bench.texts[index],
-            reference=None if bench.references is None else bench.references[index],
+            source=bench.examples.texts[index],
+            references=references[index] if references else [],
             outputs={name: outcome.texts[index] for name, outcome in outcomes.items()},
-            traces={name: trace(outcomes[name].rows[index], tokenizer, eos) for name in _DRAFTING if name in outcomes},
+            traces={name: trace(outcomes[name].requests[index], tokenizer, eos) for name in drafting},
         )
         for index in _spread(len(bench.sources), count)
     ]
 
 
-def _log(logger: "Logger", report: Mapping[str, Any], examples: list[Shown]) -> None:
-    metrics = {f"{name}/{key}": value for name, figures in report["systems"].items() for key, value in figures.items()}
-    for name, drafting in report["drafting"].items():
-        for position, counts in enumerate(drafting["acceptance_by_position"], 1):
-            metrics[f"{name}/acceptance_{position}"] = counts["kept"] / counts["drafted"]
+def _log(logger: "Logger", reports: Mapping[str, Report], shown: Mapping[str, list[Shown]]) -> None:
+    metrics = {}
+    for part, report in reports.items():
+        for name, figures in report["systems"].items():
+            positions = enumerate(report["drafting"].get(name, {}).get("acceptance_by_position", ()), 1)
+            acceptance = {f"acceptance_{position}": at["kept"] / at["drafted"] for position, at in positions}
+            metrics |= _under(part, _under(name, figures | acceptance))
     logger.log_metrics(metrics, step=0)
-    samples = ([example.source, example.reference, *example.outputs.values()] for example in examples)
-    log_table(logger, "evaluation/samples", ["source", "reference", *report["systems"]], samples)
+    examples = [example for own in shown.values() for example in own]
+    samples = ([one.source, "\n".join(one.references) or None, *one.outputs.values()] for one in examples)
+    log_table(logger, "evaluation/samples", ["source", "reference", *next(iter(reports.values()))["systems"]], samples)
     logger.finalize("success")
 
 
-def _headline(figures: Mapping[str, Figures], quality: str) -> dict[str, float]:
-    """What a sweep shows of this job: the systems that draft, or the baselines if none does."""
-    shown = {name: short for name, short in _DRAFTING.items() if name in figures} or {name: name for name in figures}
-    keys = ("ms_per_example", "speed_up_vs_greedy", "tokens_per_round", quality)
-    return {f"{short}/{key}": figures[name][key] for name, short in shown.items() for key in keys}
+def _headline(report: Report, qualities: list[str]) -> Figures:
+    """What a sweep shows of this job: SpecDec and the user's own systems, or the baselines if there are none."""
+    figures = report["systems"]
+    names = [name for name in figures if name in SHORT_NAMES or name not in SYSTEMS] or figures
+    keys = ("ms_per_example", "speed_up_vs_greedy", "tokens_per_round", *qualities)
+    return {f"{SHORT_NAMES.get(name, name)}/{key}": figures[name][key] for name in names for key in keys}
+
+
+def _under(name: str, figures: Figures) -> Figures:
+    return {f"{name}/{key}": value for key, value in figures.items()} if name else figures

@@ -1,17 +1,17 @@
 """`task=tune`: the fastest β, τ and block size whose quality on validation data is within a budget."""
 
 import logging
-import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
-from specdec.errors import SpecDecError, unknown
-from specdec.evaluation.bench import BASELINES, Figures
+from specdec.config.evaluation import BASELINES
+from specdec.errors import SpecDecError
 from specdec.evaluation.plots import Panel, Point, save_plot
-from specdec.evaluation.report import COLUMNS, figures_table, footnotes
+from specdec.evaluation.report import Figures, column, figures_table, footnotes
 from specdec.storage.records import write_record
 from specdec.tasks import benches
 
@@ -27,32 +27,28 @@ def run(config: Config) -> dict[str, float] | None:
 
 def _tune(config: Config, ranks: Ranks) -> dict[str, float] | None:
     options, folder = config.tuning, config.output_path
-    if options.baseline not in BASELINES:
-        raise unknown("baseline", options.baseline, BASELINES)
-    if not 0 <= options.budget < math.inf:
-        raise SpecDecError(f"tuning.budget is the points that may be lost, so at least 0, not {options.budget}.")
-    if config.input or config.evaluation.metric == "none":
+    if config.input or not config.evaluation.all_metrics:
         raise SpecDecError("task=tune needs references and a metric. Set data.valid and evaluation.metric, not input.")
-    betas = benches.grid("tuning.betas", options.betas, least=2)
-    taus = benches.grid("tuning.taus", options.taus, least=0)
-    sizes = None if options.block_sizes is None else benches.grid("tuning.block_sizes", options.block_sizes, least=1)
     benches.require_drafter(config)
     shared = benches.systems(config, ())["greedy"]
-    bench = benches.open_bench(config, ranks, "valid", shared)
+    [bench] = benches.open_benches(config, ranks, "valid", {"greedy": shared})
     if len(bench.sources) < _FEW:
         log.warning("A score on %d examples is noisy. Raise data.limit before trusting it.", len(bench.sources))
 
     drafter = bench.decoder.engine.drafter
     assert drafter is not None
-    sizes = sizes or sorted({max(drafter.block_size // 2, 1), drafter.block_size, drafter.largest_block})
+    sizes = options.block_sizes or [max(drafter.block_size // 2, 1), drafter.block_size, drafter.largest_block]
+    betas, taus, sizes = sorted(set(options.betas)), sorted(set(options.taus)), sorted(set(sizes))
     candidates = _candidates(config.evaluation.num_beams, betas, taus, sizes)
-    outcomes = bench.run({name: bench.system(shared | own) for name, own in candidates.items()})
+    outcomes = bench.run(bench.systems({name: shared | own for name, own in candidates.items()}))
     if not ranks.first:
         return None
 
-    figures, quality = bench.figures(outcomes), bench.quality
-    floor = figures[options.baseline][quality] - options.budget
-    within = fastest_first(figures, quality, floor)
+    figures, quality = bench.figures(outcomes), bench.qualities[0]
+    sign = -1 if bench.examples.scorer.lower_is_better(quality) else 1
+    floor = figures[options.baseline][quality] - sign * options.budget
+    by_speed = sorted(figures, key=lambda name: figures[name]["ms_per_example"])
+    within = [name for name in by_speed if sign * figures[name][quality] >= sign * floor]
     # A relaxed setting that changed no output did the work of the strict one, and can be ahead of it only by noise.
     chosen = next(name for name in within if "tau" not in candidates[name] or figures[name]["same_as_greedy"] < 1)
     overrides = [f"decoding.{key}={value}" for key, value in candidates[chosen].items()]
@@ -61,14 +57,16 @@ def _tune(config: Config, ranks: Ranks) -> dict[str, float] | None:
     write_record(folder / "tune.json", record | bench.record(), FORMAT_VERSION)
     save_plot(folder / "tune.png", [_panel(figures, within, chosen, quality, options.baseline)])
 
-    by_speed = fastest_first(figures, quality, -math.inf)
     rows = {f"{'→' if name == chosen else '✓' if name in within else '✗'} {name}": figures[name] for name in by_speed}
     verdict = (
-        f"✓ is within {options.budget:g} of {options.baseline}: {COLUMNS[quality][0]} {floor:.2f} or more. "
+        f"✓ is within {options.budget:g} of {options.baseline}: {column(quality)[0]} "
+        f"{column(quality)[1].format(floor)} or {'more' if sign > 0 else 'less'}. "
         f"Of those, use {chosen}{', with no drafter' if chosen in BASELINES else ''}:"
     )
-    columns = ["ms_per_example", f"speed_up_vs_{options.baseline}", "tokens_per_round", "same_as_greedy", quality]
-    figures_table(rows, columns, [*footnotes(bench.record()), verdict, " ".join(overrides)]).publish(folder / "tune")
+    columns = ["ms_per_example", f"speed_up_vs_{options.baseline}", "tokens_per_round", "same_as_greedy"]
+    columns += bench.qualities
+    table = figures_table(rows, columns, footnotes(bench.record()))
+    replace(table, notes=[*table.notes, verdict, " ".join(overrides)]).publish(folder / "tune")
     log.info("The table, its plot and tune.json are in %s", folder)
     return {f"chosen/{key}": figures[chosen][key] for key in columns}
 
@@ -87,12 +85,6 @@ def _candidates(num_beams: int, betas: list[int], taus: list[float], sizes: list
     return candidates
 
 
-def fastest_first(figures: Mapping[str, Figures], quality: str, floor: float) -> list[str]:
-    """The systems whose `quality` is at least `floor`."""
-    names = [name for name, own in figures.items() if own[quality] >= floor]
-    return sorted(names, key=lambda name: figures[name]["ms_per_example"])
-
-
 def _panel(figures: Mapping[str, Figures], within: list[str], chosen: str, quality: str, baseline: str) -> Panel:
     groups = {"within the budget": within, "beyond it": [name for name in figures if name not in within]}
     series = {
@@ -103,4 +95,4 @@ def _panel(figures: Mapping[str, Figures], within: list[str], chosen: str, quali
         for title, names in (groups | {f"chosen: {chosen}": [chosen]}).items()
         if names
     }
-    return Panel(f"speed-up over {baseline}", COLUMNS[quality][0], series, joined=False)
+    return Panel(f"speed-up over {baseline}", column(quality)[0], series, joined=False)

@@ -38,7 +38,14 @@ def test_systems_take_turns_after_a_warm_up_that_is_not_counted(clock):
 
     timed = timing.take_turns({"a": system("a", 1), "b": system("b", 10)}, ["xxx", "y", "zzzz"], turn=2)
     assert calls == [("a", "y"), ("b", "y"), ("a", "xxx", "y"), ("b", "xxx", "y"), ("a", "zzzz"), ("b", "zzzz")]
-    assert timed["b"] == timing.Timed(["XXX", "Y", "ZZZZ"], 80, [20, 20, 40])
+    assert (timed["b"].outputs, timed["b"].seconds, timed["b"].each) == (["XXX", "Y", "ZZZZ"], 80, [20, 20, 40])
+
+
+def test_the_spread_of_a_speed_up_is_paired_and_is_a_95_percent_interval():
+    turns = [1.0, 3.0] * 200  # whose mean has a standard error of 0.05
+    assert timing.interval(turns, [1] * 400) == pytest.approx(1.96 * 0.05, rel=0.1)
+    assert timing.interval(turns, [turn / 2 for turn in turns]) == 0
+    assert timing.interval([1.0], [1]) is None
 
 
 def test_each_moment_is_charged_to_one_phase_and_the_clocks_are_taken_off_again(clock, monkeypatch):

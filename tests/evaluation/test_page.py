@@ -37,7 +37,8 @@ def test_the_page_shows_the_reports_figures_and_each_round(browser, capsys, tmp_
     succeed(capsys, *on_pair(tmp_path))
     page, report = opened(browser, tmp_path), read(tmp_path / "report.json")
     strict = report["systems"]["specdec"]
-    assert f"{strict['tokens_per_round']:.2f}" in page.locator("#results tr", has_text="SpecDec strict").inner_text()
+    assert f"{strict['tokens_per_round']:.2f}" in page.locator("#results tr", has_text="strict").first.inner_text()
+    assert page.locator("#differences tbody tr").count() == 2 * 4  # each baseline against the four others
 
     positions = report["drafting"]["specdec"]["acceptance_by_position"]
     bars = page.locator("#acceptance table").first.locator(".bar").all()

@@ -53,7 +53,7 @@ def test_cells_are_text_in_latex():
 
 def test_nearly_all_is_never_rounded_to_all():
     systems = {"a": {"same_as_greedy": 1.0}, "b": {"same_as_greedy": 0.9997}}
-    assert figures_table(systems, ["same_as_greedy", "bleu"], []).rows == [["a", "100%"], ["b", "99.9%"]]
+    assert figures_table(systems, ["same_as_greedy", "bleu"], []).shown == [["a", "100%"], ["b", "99.9%"]]
 
 
 def test_labels_of_a_plot_are_not_read_as_mathematics(tmp_path):

@@ -33,8 +33,9 @@ def table(file):
     return list(csv.DictReader(file.read_text(encoding="utf-8").splitlines()))
 
 
-def test_with_no_budget_decoding_stays_exact(capsys, tmp_path):
-    stdout = succeed(capsys, *on_pair(tmp_path), *GRID, "tuning.budget=0").stdout
+@pytest.mark.parametrize("metric", ["bleu", "wer"])  # of which less is better
+def test_with_no_budget_decoding_stays_exact(metric, capsys, tmp_path):
+    stdout = succeed(capsys, *on_pair(tmp_path), *GRID, "tuning.budget=0", f"evaluation.metric={metric}").stdout
     assert stdout.splitlines()[-1] == "decoding.beta=1 decoding.block_size=4"
 
 
@@ -72,6 +73,7 @@ def test_each_analysis_ends_in_a_table_and_a_plot(capsys, tmp_path):
     for kind, rows in {"tradeoff": 3 + 4, "batching": 4 * 2, "memory": 2, "agreement": 5}.items():
         assert len(table(tmp_path / f"{kind}.csv")) == rows
         assert (tmp_path / f"{kind}.md").read_text(encoding="utf-8").count("\n| ") == rows + 1
+        assert (tmp_path / f"{kind}.tex").read_text(encoding="utf-8").count("\\\\\n") == rows + 1
         assert (tmp_path / f"{kind}.png").read_bytes().startswith(b"\x89PNG")
         figures[kind] = read(tmp_path / f"{kind}.json")["figures"]
 

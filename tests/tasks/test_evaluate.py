@@ -5,25 +5,34 @@ import pytest
 import sacrebleu
 
 import specdec
+from specdec.config.data import DataConfig
+from specdec.tasks.examples import each_test_set
 from tests.commands import EXAMPLES, SETTINGS, on_pair, pair, read, run, succeed
 
 SYSTEMS = ["greedy", "beam", "specdec", "specdec_relaxed", "drafter_only"]
-TIMED = ("ms_per_example", "ms_per_token", "speed_up_vs_greedy", "speed_up_vs_beam")
+TIMED = ("ms_per_", "speed_up_vs_")
 
 
 def lines(file):
     return file.read_text(encoding="utf-8").splitlines()
 
 
+def table(file):
+    return list(csv.DictReader(lines(file)))
+
+
 def untimed(folder):
     """All that an evaluation has written that does not depend on the clock."""
     report = read(folder / "report.json")
-    systems = {name: {k: v for k, v in own.items() if k not in TIMED} for name, own in report["systems"].items()}
+    systems = {
+        name: {k: v for k, v in own.items() if not k.startswith(TIMED)} for name, own in report["systems"].items()
+    }
     return report["examples"], systems, report["drafting"], {name: lines(folder / f"{name}.txt") for name in systems}
 
 
 def test_the_report_holds_each_systems_figures_and_what_lies_behind_them(capsys, tmp_path):
-    succeed(capsys, *on_pair(tmp_path))
+    stdout = succeed(capsys, *on_pair(tmp_path), "evaluation.all_scores=true").stdout
+    assert "split BLEU" in stdout and "not comparable with sacreBLEU" in stdout and "paired bootstrap" in stdout
     report = read(tmp_path / "report.json")
     assert (report["format_version"], report["examples"], list(report["systems"])) == (1, EXAMPLES, SYSTEMS)
     assert {"settings", "files", "hardware", "versions", "commit"} <= report.keys()
@@ -34,18 +43,27 @@ def test_the_report_holds_each_systems_figures_and_what_lies_behind_them(capsys,
     references = lines(pair() / "test.tgt")
     for name, figures in report["systems"].items():
         outputs = lines(tmp_path / f"{name}.txt")
-        assert figures["ms_per_example"] > 0 and 0 <= figures["same_as_greedy"] <= 1
+        assert figures["ms_per_example"] > 0 < figures["ms_per_example_ci"] and 0 <= figures["same_as_greedy"] <= 1
         assert figures["bleu"] == pytest.approx(sacrebleu.corpus_bleu(outputs, [references]).score)
         assert figures["bleu_vs_greedy"] == pytest.approx(figures["bleu"])  # these references are greedy's
         assert "bleu_compound_split" in figures and ("p_value_vs_beam" in figures) == (name != "beam")
+        assert ("speed_up_vs_greedy_ci" in figures) == ("bleu_p_vs_greedy" in figures) == (name != "greedy")
         assert sum(report["time_shares"]["systems"][name].values()) == pytest.approx(1)
     assert report["systems"]["specdec"]["same_as_greedy"] == report["systems"]["greedy"]["tokens_per_round"] == 1
-    [logged] = csv.DictReader(lines(next(tmp_path.glob("logs/*/metrics.csv"))))
+    [logged] = table(next(tmp_path.glob("logs/*/metrics.csv")))
     assert float(logged["beam/bleu"]) == pytest.approx(report["systems"]["beam"]["bleu"])
+
+    beam, alone = (report["systems"][name] for name in ("beam", "drafter_only"))
+    row = table(tmp_path / "report.csv")[-1]
+    assert [float(row[title]) for title in ("BLEU", "ms an example ±")] == [alone["bleu"], alone["ms_per_example_ci"]]
+    row = table(tmp_path / "differences.csv")[-1]
+    assert (row["system"], row["against"], row["score"]) == ("drafter only", "beam 5", "BLEU")
+    assert (float(row["difference"]), float(row["p"])) == (alone["bleu"] - beam["bleu"], alone["p_value_vs_beam"])
 
 
 def test_outputs_and_counts_are_those_of_generate_in_the_order_of_the_input(capsys, tmp_path):
-    succeed(capsys, *on_pair(tmp_path), "evaluation.beta=3", "evaluation.tau=2", "decoding.batch_size=3")
+    relaxed = ["evaluation.systems=[specdec_relaxed]", "evaluation.beta=3", "evaluation.tau=2"]
+    assert "compound" not in succeed(capsys, *on_pair(tmp_path), *relaxed, "decoding.batch_size=3").stdout
     decoder, sources = specdec.load(pair() / "verifier", pair() / "drafter"), lines(pair() / "test.src")
     expected = decoder.generate(sources, block_size=5, beta=3, tau=2.0, **SETTINGS)
     assert lines(tmp_path / "specdec_relaxed.txt") == [output.text for output in expected]
@@ -57,19 +75,67 @@ def test_outputs_and_counts_are_those_of_generate_in_the_order_of_the_input(caps
     assert figures["same_as_greedy"] == sum(same) / EXAMPLES < 1
 
 
-@pytest.mark.parametrize(("ranks", "examples"), [(2, EXAMPLES), (3, EXAMPLES), (3, 2), (2, 1)])
-def test_several_ranks_give_the_outputs_order_and_scores_of_one(ranks, examples, capfd, tmp_path, monkeypatch):
+def test_several_test_sets_on_several_ranks_give_the_outputs_order_and_scores_of_one(capfd, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    succeed(capfd, *on_pair(tmp_path / "one"), f"data.limit={examples}")
-    stdout = succeed(capfd, *on_pair(tmp_path / "many"), f"data.limit={examples}", f"trainer.devices={ranks}").stdout
-    assert untimed(tmp_path / "many") == untimed(tmp_path / "one")
-    assert stdout.count("SpecDec strict") == 1 and f"{examples} examples on {ranks} ranks" in stdout
+    sizes = {"all": EXAMPLES, "two": 2, "single": 1}  # the last two leave ranks with nothing
+    for name, size in sizes.items():
+        for side in ("src", "tgt"):
+            (tmp_path / f"{name}.{side}").write_text(
+                "\n".join(lines(pair() / f"test.{side}")[-size:]), encoding="utf-8"
+            )
+    root, many = f"data.root={tmp_path}", tmp_path / "many"
+    stdout = succeed(capfd, *on_pair(many), root, "data.test=[all,two,single]", "trainer.devices=3").stdout
+    assert stdout.count("SpecDec strict") == 3
+    reports, [logged] = read(many / "report.json")["test_sets"], table(next(many.glob("logs/*/metrics.csv")))
+    for name, size in sizes.items():
+        succeed(capfd, *on_pair(tmp_path / name), root, f"data.test=[{name}]")
+        assert untimed(many / name) == untimed(tmp_path / name) and f"{name}: {size} examples on 3 ranks" in stdout
+        [row] = (row for row in table(many / "report.csv") if (row["test set"], row["system"]) == (name, "beam 5"))
+        assert float(row["BLEU"]) == reports[name]["systems"]["beam"]["bleu"]
+        assert float(logged[f"{name}/beam/bleu"]) == pytest.approx(float(row["BLEU"]))
 
 
-def test_the_papers_scores_are_printed_when_asked_and_labelled_apart(capsys, tmp_path):
-    assert "compound" not in succeed(capsys, *on_pair(tmp_path), "data.limit=2").stdout
-    stdout = succeed(capsys, *on_pair(tmp_path), "data.limit=2", "evaluation.all_scores=true").stdout
-    assert "split BLEU" in stdout and "not comparable with sacreBLEU" in stdout and "paired bootstrap" in stdout
+def test_test_sets_are_named_by_as_much_of_their_paths_as_tells_them_apart():
+    assert list(each_test_set(DataConfig(test=["a/dev", "b/test.tsv"]), "test")) == ["dev", "test.tsv"]
+    assert list(each_test_set(DataConfig(test=["../a/test", "/b/Test"]), "test")) == ["a-test", "b-Test"]
+    assert list(each_test_set(DataConfig(test=["a", "b"]), "valid")) == [""]
+
+
+def test_a_users_systems_run_beside_ours_under_several_metrics(capsys, tmp_path):
+    own = {
+        "loose": "decoding:{beta:3,tau:2}",
+        "narrow": "decoding:{num_beams:2}",
+        "copying": "drafter:copy,decoding:{block_size:2}",
+        "repeating": "drafter:{_target_:tests.tasks.test_evaluate.repeat,_partial_:true}",
+    }
+    systems = ",".join(f"{{name:{name},{rest}}}" for name, rest in own.items())
+    typed = [f"evaluation.systems=[specdec,{systems}]", "evaluation.metrics=[chrf,wer]", "data.limit=4"]
+    stdout = succeed(capsys, *on_pair(tmp_path), *typed).stdout
+    report = read(tmp_path / "report.json")
+    assert list(report["systems"]) == ["greedy", "specdec", *own] and all(name in stdout for name in [*own, "WER"])
+    assert list(report["drafting"]) == ["specdec", "loose", "copying", "repeating"]
+
+    sources = lines(pair() / "test.src")[:4]
+    for name, drafter, settings in [
+        ("loose", pair() / "drafter", {"block_size": 5, "beta": 3, "tau": 2.0}),
+        ("narrow", None, {"num_beams": 2}),
+        ("copying", "copy", {"block_size": 2}),
+        ("repeating", repeat, {"block_size": 5}),
+    ]:
+        expected = specdec.load(pair() / "verifier", drafter).generate(sources, **settings, **SETTINGS)
+        figures = report["systems"][name]
+        assert lines(tmp_path / f"{name}.txt") == [output.text for output in expected]
+        assert figures["drafted"] == sum(output.drafted for output in expected)
+        assert {"chrf", "wer", "chrf_p_vs_greedy", "wer_p_vs_greedy"} <= figures.keys()
+
+
+def repeat(source, output, size):
+    return output[-1:] * size
+
+
+def test_a_system_cannot_change_the_sources(capsys, tmp_path):
+    error = run(capsys, *on_pair(tmp_path), "evaluation.systems=[{name:x,decoding:{prefix:abc}}]").error
+    assert "The system 'x'" in error and "all systems share" in error
 
 
 def test_summaries_are_scored_by_rouge(capsys, tmp_path):
@@ -106,6 +172,12 @@ def test_an_input_is_never_written_over(capsys, tmp_path):
     ("typed", "advice"),
     [
         ("evaluation.systems=[gredy]", "Did you mean 'greedy'?"),
+        ("evaluation.systems=[{decoding:{beta:2}}]", "A system is a name"),
+        ("evaluation.systems=[{name:x,drafters:copy}]", "Did you mean 'drafter'?"),
+        ("evaluation.systems=[{name:x,decoding:{betta:2}}]", "The system 'x': Unknown setting 'betta'"),
+        ("evaluation.systems=[{name:Beam}]", "is taken"),
+        ("evaluation.systems=[{name:../x}]", "with no /"),
+        ("data.test=[test,test]", "do not tell apart"),
         ("evaluation.metric=blue", "Did you mean 'bleu'?"),
         ("evaluation.split=dev", "Unknown split"),
         ("evaluation.beta=0", "at least 1"),
@@ -119,7 +191,7 @@ def test_an_input_is_never_written_over(capsys, tmp_path):
         ("task=tune drafter.path=none", "Set drafter.path"),
         ("task=tune input=text.txt", "needs references"),
         ("task=analyse analysis.kind=memry", "Did you mean 'memory'?"),
-        ("task=analyse analysis.batch_sizes=[]", "must list numbers"),
+        ("task=analyse analysis.batch_sizes=[]", "must be a list"),
     ],
 )
 def test_bad_settings_are_refused_before_the_models_load(typed, advice, capsys, tmp_path):

@@ -7,7 +7,7 @@ from typing import Any
 from sacrebleu import metrics
 from sacrebleu.metrics import BLEU, CHRF, TER
 
-from specdec.errors import SpecDecError, unknown
+from specdec.errors import SpecDecError
 from specdec.evaluation.metrics.base import References, Score
 from specdec.evaluation.metrics.languages import Language
 
@@ -32,8 +32,6 @@ class Sacre:
 
 def bleu(language: Language, tokenize: str | None = None, force: bool = False) -> Sacre:
     tokenize = tokenize or language.tokenizer
-    if tokenize not in BLEU.TOKENIZERS:
-        raise unknown("evaluation.tokenize", tokenize, BLEU.TOKENIZERS)
     try:
         return Sacre(BLEU(tokenize=tokenize, force=force))
     except RuntimeError as error:

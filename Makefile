@@ -77,6 +77,9 @@ ablation: ## Train it without glancing, distillation or inherited weights
 sweep-learning-rate sweep-glancing sweep-depth ablation: $(READY)
 	$(RUN) experiment=multi30k_ende_drafter sweep=$(subst -,_,$(@:sweep-%=%)) trainer.max_steps=400 $(ARGS)
 
+sweep-optuna: .venv/with-optuna ## Search its learning rate and glancing with Optuna
+	$(RUN) experiment=multi30k_ende_drafter sweep=optuna trainer.max_steps=400 $(ARGS)
+
 tune: $(READY) ## Find the Multi30k pair's fastest settings within a quality budget
 	$(RUN) experiment=multi30k_ende_eval task=tune $(ARGS)
 

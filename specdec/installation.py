@@ -10,7 +10,12 @@ CHECKOUT = None if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent  # a wheel 
 CONF = (CHECKOUT or _PACKAGE) / "conf"
 PROGRAM = "python run.py" if CHECKOUT else "specdec"
 
-EXTRAS = {"dashboard": "wandb-workspaces", "parallel": "hydra-joblib-launcher", "slurm": "hydra-submitit-launcher"}
+EXTRAS = {
+    "dashboard": "wandb-workspaces",
+    "optuna": "hydra-optuna-sweeper 'sqlalchemy<2'",
+    "parallel": "hydra-joblib-launcher",
+    "slurm": "hydra-submitit-launcher",
+}
 
 
 def missing_extra(feature: str, extra: str) -> SpecDecError:

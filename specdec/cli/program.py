@@ -20,7 +20,8 @@ from omegaconf.errors import OmegaConfBaseException
 from specdec import __version__
 from specdec.cli.arguments import CommandLine, quoted
 from specdec.cli.overrides import settle
-from specdec.cli.sweeps.jobs import Sweep, run_job
+from specdec.cli.sweeps.jobs import Sweep, is_first_rank, run_job
+from specdec.cli.sweeps.search import Search, objective_value
 from specdec.cli.usage import options, usage
 from specdec.config import Config, flatten
 from specdec.console import flush_results, forgive_encoding, log_to_stderr
@@ -28,6 +29,10 @@ from specdec.errors import SpecDecError, unknown
 from specdec.installation import CONF, missing_extra
 from specdec.storage.files import minding_space
 from specdec.tasks.dispatch import check, run_task
+
+log = logging.getLogger(__name__)
+
+_PLUGINS = {"submitit_slurm": "slurm", "submitit_local": "slurm", "joblib": "parallel", "optuna": "optuna"}  # extras
 
 ConfigStore.instance().store(name="schema", node=Config)
 
@@ -42,9 +47,11 @@ def main() -> None:
     log_to_stderr(logging.INFO)
     forgive_encoding()
 
-    def run(composed: DictConfig) -> None:
+    def run(composed: DictConfig) -> float | None:
+        if getattr(SweepStart, "sweep", None) is not sweep:  # in a launcher's process, which hands errors back
+            return _run(composed, sweep)
         with _plain_exits(line):  # here too, or Hydra would print a line of its own first
-            _run(composed, sweep)
+            return _run(composed, sweep)
 
     try:
         with _plain_exits(line):
@@ -57,6 +64,11 @@ def main() -> None:
             sys.argv = [typed[0], *line.for_hydra()]
             try:
                 hydra.main(str(CONF), "config", version_base="1.3")(run)()
+                if sweep.search and sweep.folder:
+                    sweep.search.report_best(sweep.folder)
+            except ValueError as error:
+                if "No trials are completed" not in str(error):  # Optuna's words when every job has failed
+                    raise
             finally:  # whatever has stopped a sweep, the jobs that finished are not lost
                 failures = sweep.summarise()
             if failures:
@@ -65,15 +77,19 @@ def main() -> None:
         sys.argv = typed
 
 
-def _run(composed: DictConfig, sweep: Sweep) -> None:
+def _run(composed: DictConfig, sweep: Sweep) -> float | None:
+    """Returns the `objective`, for Hydra's sweeper."""
     config, state = cast(Config, OmegaConf.to_object(composed)), HydraConfig.get()
     overrides = {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in state.overrides.task)}
     check(config)  # here, so that a mistake that every job would make ends a sweep
     settle(config, overrides)
-    if state.mode == RunMode.MULTIRUN:
-        run_job(config, sweep, state.job.num, overrides)
-    else:
-        run_task(config)
+    in_sweep = state.mode == RunMode.MULTIRUN
+    figures = run_job(config, sweep, state.job.num, overrides) if in_sweep else run_task(config)
+    if not config.objective or figures is None or not is_first_rank():
+        return None
+    value = objective_value(config.objective, figures)
+    log.info("%s: %s", config.objective, value)
+    return value
 
 
 class SweepStart(Callback):
@@ -83,6 +99,7 @@ class SweepStart(Callback):
 
     def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
         try:
+            self.sweep.search = Search.of(config)
             folder = self.sweep.begin(config.name, config.hydra.sweep.dir)
         except SpecDecError as error:  # Hydra would turn it into a warning, and go on
             sys.exit(str(error))
@@ -115,8 +132,8 @@ def _explained(error: Exception, line: CommandLine) -> SpecDecError:
     message = str(error)
     if isinstance(error, MissingConfigException):
         group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        if extra := {"submitit_slurm": "slurm", "joblib": "parallel"}.get(name):
-            return missing_extra("This launcher", extra)
+        if extra := _PLUGINS.get(name):
+            return missing_extra(f"{group}={name}", extra)
         return unknown(group or "config", name, error.options or [])
     if isinstance(error, OverrideParseException):
         return SpecDecError(f"Cannot read {error.override!r}. Write key=value, with quotes around text: \"key='a b'\".")

@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_PROCESSES = multiprocessing.get_context("spawn")
 _TIMEOUT = timedelta(minutes=30)  # for all ranks to arrive, and for a step of training
 _PATIENCE = timedelta(days=7)  # for a rank that is tokenising or decoding; one that dies closes its connections
 _GRACE_SECONDS = 20  # for a process to notice by itself that another has failed
@@ -102,9 +103,8 @@ class LostRankError(SpecDecError):
 @contextmanager
 def _children(jobs: list[tuple[Any, ...]]) -> Iterator[None]:
     """Run a process for each job beside this one. None outlives the block, and the block does not outlive them long."""
-    context = multiprocessing.get_context("spawn")
-    reader, writer = context.Pipe(duplex=False)
-    children: list[BaseProcess] = [context.Process(target=_child, args=(writer, *job)) for job in jobs]
+    reader, writer = _PROCESSES.Pipe(duplex=False)
+    children: list[BaseProcess] = [_PROCESSES.Process(target=_child, args=(writer, *job)) for job in jobs]
     over = threading.Event()
 
     def end() -> None:

@@ -4,6 +4,8 @@ defaults:
 
 name: ${name}
 timeout_min: 1440
+signal_delay_s: 600  # before the time limit, a job saves and is requeued
+max_num_timeout: 6
 cpus_per_task: 8
 gpus_per_node: 1
 array_parallelism: 16

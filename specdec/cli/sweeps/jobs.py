@@ -1,23 +1,19 @@
-"""A sweep's jobs. Each is a process of its own, so that a crash, a leak or an open W&B run ends with it."""
+"""A sweep and its jobs: where each writes, what is recorded of it, and when its record is used again."""
 
-import json
 import logging
 import os
-import pickle
-import signal
-import subprocess
-import sys
 import time
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
+from specdec.cli.sweeps.process import Stopped, run_apart
+from specdec.cli.sweeps.search import Search
 from specdec.config import Config
 from specdec.console import log_to_stderr
 from specdec.errors import SpecDecError
-from specdec.installation import CHECKOUT
+from specdec.storage.cache import digest
 from specdec.storage.files import ensure_writable
 from specdec.storage.records import read_record, write_record
 
@@ -36,12 +32,14 @@ class Job:
     error: str | None = "It did not finish."
     seconds: float | None = None
     figures: dict[str, float] = field(default_factory=dict)
+    config_digest: str | None = None  # a job that has none is run again
 
 
 @dataclass
 class Sweep:
     folder: Path | None = None  # until it begins
     name: str = ""  # tells its jobs from those that an earlier sweep left, and is their group in W&B
+    search: Search | None = None
 
     def begin(self, experiment: str, output_dir: str) -> Path:
         folder = Path(output_dir).expanduser().absolute()
@@ -49,32 +47,33 @@ class Sweep:
         self.folder, self.name = folder, f"{experiment}-{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
         return folder
 
+    def folder_of(self, job: Job) -> Path:
+        """A search that is run again may give a number other values, so there the name depends on those too."""
+        assert self.folder is not None
+        if self.search is None:
+            return self.folder / str(job.number)
+        return self.folder / f"{job.number}-{digest(self.search.chosen(job.overrides))[:6]}"
+
     def jobs(self) -> list[Job]:
-        found = []
-        for file in self.folder.glob("*/job.json") if self.folder else ():
-            with suppress(SpecDecError):  # not one of this sweep's, which are whole and in today's format
-                record = read_record(file, FORMAT_VERSION)
-                if record.get("sweep") == self.name:
-                    found.append(Job(**record))
-        return sorted(found, key=lambda job: job.number)
+        found = (_read_job(folder) for folder in self.folder.glob("*/")) if self.folder else ()
+        return sorted((job for job in found if job and job.sweep == self.name), key=lambda job: job.number)
 
     def summarise(self) -> str | None:
-        """Print and write the table and the plot, if any job has run. Returns an account of those that failed."""
+        """Print and write the tables and the plot, if any job has run. Returns an account of those that failed."""
         if self.folder is None or not (jobs := self.jobs()):
             return None
         from specdec.cli.sweeps.summary import summarise  # brings in Matplotlib
 
-        summarise(jobs, self.folder)
+        summarise(jobs, self.folder, self.search)
         failures = [f"\n  job {job.number}: {job.error}" for job in jobs if job.error]
         return f"{len(failures)} of {len(jobs)} jobs failed:{''.join(failures)}" if failures else None
 
 
-def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]) -> None:
-    """Run one job in `<the sweep's folder>/<number>`. Its failure is recorded there, not raised."""
-    assert sweep.folder is not None
-    folder, job = sweep.folder / str(number), Job(sweep.name, number, overrides)
-    # A launcher that gives a job several tasks calls this in each, and only the first has results.
-    first = os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"
+def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]) -> dict[str, float] | None:
+    """Run one job, and return its figures. Its failure is recorded in its folder, not raised."""
+    settings = asdict(replace(config, objective=None, output_dir="", logger={}))
+    job, first = Job(sweep.name, number, overrides, config_digest=digest(settings)), is_first_rank()
+    folder = sweep.folder_of(job)
 
     def record() -> None:
         if first:
@@ -82,16 +81,42 @@ def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]
 
     log_to_stderr(logging.INFO)  # a launcher's worker has not been through `main`
     log.info("Job %d: %s", number, " ".join(f"{key}={value}" for key, value in overrides.items()))
+    if (earlier := _read_job(folder)) and _stands_for(earlier, job, config):
+        log.info("It has finished before, so its figures are taken from %s", folder / "job.json")
+        job = replace(earlier, sweep=sweep.name, overrides=overrides)
+    else:
+        record()
+        begun = time.monotonic()
+        try:
+            job.figures = run_apart(_own(config, sweep, folder), folder / "stdout.txt" if first else Path(os.devnull))
+            job.error = None
+        except SpecDecError as error:
+            job.error = str(error)
+            log.error("Job %d failed: %s", number, error)
+        except Stopped:
+            if first:  # another task's exit could have SLURM kill this one before it is requeued
+                raise
+        job.seconds = time.monotonic() - begun
     record()
-    begun = time.monotonic()
-    try:
-        job.figures = _in_a_process(_own(config, sweep, folder), folder / "stdout.txt" if first else Path(os.devnull))
-        job.error = None
-    except SpecDecError as error:
-        job.error = str(error)
-        log.error("Job %d failed: %s", number, error)
-    job.seconds = time.monotonic() - begun
-    record()
+    return None if job.error else job.figures
+
+
+def _stands_for(earlier: Job, job: Job, config: Config) -> bool:
+    """A sweeper that resumes must get the figures that it got before, and timings never come out the same twice."""
+    may_go_on = config.task == "train" and config.trainer.get("max_time")
+    return bool(config.objective) and not (earlier.error or may_go_on) and earlier.config_digest == job.config_digest
+
+
+def _read_job(folder: Path) -> Job | None:
+    with suppress(SpecDecError, TypeError):  # absent, damaged or a later release's: then the job has no record
+        return Job(**read_record(folder / "job.json", FORMAT_VERSION))
+    return None
+
+
+def is_first_rank() -> bool:
+    """A launcher that gives a job several tasks runs it in each, and only the first has results."""
+    names = ["RANK"] if "RANK" in os.environ else ["SLURM_PROCID", "NODE_RANK", "LOCAL_RANK"]
+    return all(os.environ.get(name, "0") == "0" for name in names)
 
 
 def _own(config: Config, sweep: Sweep, folder: Path) -> Config:
@@ -105,25 +130,3 @@ def _own(config: Config, sweep: Sweep, folder: Path) -> Config:
         raise SpecDecError("The jobs of a sweep cannot share standard input. Set input to a file.")
     named = config.output or ("output.txt" if config.task == "generate" else None)
     return replace(config, output_dir=str(folder), output=named and str(folder / Path(named).name), logger=logger)
-
-
-def _in_a_process(config: Config, stdout: Path) -> dict[str, Any]:
-    environment = dict(os.environ)
-    if CHECKOUT:  # which need not be installed
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
-    command = [sys.executable, "-P", "-m", "specdec.cli.sweeps.worker"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as process:
-        assert process.stdin is not None and process.stdout is not None
-        try:
-            with suppress(BrokenPipeError):  # its status will say why
-                process.stdin.write(pickle.dumps((config, stdout)))
-                process.stdin.flush()
-            outcome, code = process.stdout.readline(), process.wait()
-        except KeyboardInterrupt:
-            process.communicate()  # closes its input, and lets it save
-            raise
-    result = json.loads(outcome) if outcome.endswith(b"\n") else {}
-    if "figures" in result and not code:
-        return result["figures"]
-    ending = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with status {code}"
-    raise SpecDecError(result.get("error") or f"Its process {ending}.")

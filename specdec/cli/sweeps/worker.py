@@ -8,6 +8,7 @@ import sys
 import threading
 from typing import Any
 
+from specdec.cluster.signals import ignore_warnings
 from specdec.console import forgive_encoding
 from specdec.errors import SpecDecError
 from specdec.storage.files import writing
@@ -15,6 +16,7 @@ from specdec.tasks.dispatch import run_task
 
 
 def main() -> None:
+    ignore_warnings()
     config, results = pickle.load(sys.stdin.buffer)
     threading.Thread(target=_end_with_the_sweep, daemon=True).start()
     sweep = os.dup(1)

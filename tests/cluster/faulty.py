@@ -1,10 +1,12 @@
-"""The command line with a fault put in: `FAULT=<kind> python faulty.py ...`. Ranks that it starts have it too."""
+"""Faults in training. A process of `tests.forks` imports this if `FAULT` names one, and so do those that it starts."""
 
+import functools
 import itertools
+import multiprocessing
 import os
 import signal
+import threading
 
-from specdec.cli import main
 from specdec.storage import files
 from specdec.training.module import Seq2SeqModule
 
@@ -12,10 +14,24 @@ FAULT = os.environ["FAULT"]
 _step, _sync, _checkpoints = Seq2SeqModule.training_step, files._sync, itertools.count(1)
 
 
-def training_step(module, batch):
+@functools.wraps(_step)  # Lightning reads the signature
+def training_step(module, *batch):
     if FAULT.endswith(f"-rank-{module.global_rank}") and module.global_step == 3:
         signal.raise_signal(signal.SIGKILL if FAULT.startswith("kill") else signal.SIGTERM)
-    return _step(module, batch)
+    if FAULT == "pre-empt" and module.global_step == 2:
+        pre_empt()
+    return _step(module, *batch)
+
+
+def pre_empt():
+    """Warn this process and submitit's, as SLURM does. Training stands still until that one has passed the word on."""
+    told = threading.Event()
+    handler = signal.signal(signal.SIGTERM, lambda *_: told.set())
+    for process in (os.getpid(), multiprocessing.parent_process().pid):
+        os.kill(process, signal.SIGUSR2)
+    assert told.wait(60)
+    signal.signal(signal.SIGTERM, handler)
+    signal.raise_signal(signal.SIGTERM)
 
 
 def sync(file):
@@ -26,6 +42,3 @@ def sync(file):
 
 
 Seq2SeqModule.training_step, files._sync = training_step, sync
-
-if __name__ == "__main__":
-    main()

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 import time
@@ -9,7 +10,8 @@ from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError
-from tests.runs import LOOPBACK, ended, started
+from tests.forks import forked_children, started  # noqa: F401
+from tests.runs import LOOPBACK, ended
 
 
 @pytest.fixture(autouse=True)
@@ -48,7 +50,8 @@ def test_one_rank_is_a_plain_call():
     assert launch(on(1), lambda config, ranks: (os.getpid(), ranks)) == (os.getpid(), Ranks())
 
 
-def test_another_ranks_refusal_is_the_message():
+def test_another_ranks_refusal_is_the_message(monkeypatch):
+    monkeypatch.setattr(module, "_PROCESSES", multiprocessing.get_context("spawn"))  # once, as outside the tests
     with pytest.raises(SpecDecError, match="second rank's own"):
         launch(on(2), refuse_on_the_second)
 
@@ -68,6 +71,16 @@ def test_a_folder_that_another_node_does_not_see_is_refused(tmp_path, monkeypatc
     with pytest.raises(SpecDecError, match="Put output_dir on a file system"):
         Ranks(size=2).require_shared(tmp_path, "output_dir")
     assert not list(tmp_path.iterdir())
+
+
+def warn_the_second(config, ranks):
+    if ranks.rank == 1:
+        signal.raise_signal(signal.SIGUSR2)
+    return ranks.gather((ranks.rank, ranks.local_rank))
+
+
+def test_a_schedulers_warning_does_not_kill_a_rank_that_was_started_here():
+    assert launch(on(2), warn_the_second) == [(0, 0), (1, 1)]
 
 
 def exchange(config, ranks):

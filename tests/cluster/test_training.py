@@ -2,12 +2,12 @@
 
 import signal
 import socket
-from pathlib import Path
 
 import pytest
 import torch
 
 from specdec.training.drafter import DrafterModule
+from tests.forks import forked_children, started  # noqa: F401
 from tests.runs import (
     DRAFTER,
     ROOT,
@@ -18,10 +18,9 @@ from tests.runs import (
     ended,
     first_gradient,
     run,
-    started,
 )
 
-FAULTY = str(Path(__file__).with_name("faulty.py"))
+RUN = str(ROOT / "run.py")
 # Nine validation examples do not divide between two ranks.
 LONGER = (*DRAFTER, "trainer.max_steps=7", "data.limit=9")
 
@@ -53,7 +52,7 @@ def test_two_ranks_compute_the_gradient_of_one_though_their_token_counts_differ(
 
 
 def test_a_run_killed_while_it_writes_a_checkpoint_ends_as_if_never_stopped(folder):
-    with started(folder, FAULTY, *LONGER, "output_dir=killed", FAULT="kill-while-saving") as process:
+    with started(folder, RUN, *LONGER, "output_dir=killed", FAULT="kill-while-saving") as process:
         assert ended(process)[0] == -signal.SIGKILL
     assert checkpoint(folder / "killed")["global_step"] == 2 and list((folder / "killed").glob(".last.ckpt.*"))
     run(folder, *LONGER, "output_dir=killed")
@@ -67,7 +66,7 @@ def test_a_rank_that_dies_ends_the_other_with_an_error_and_fewer_ranks_can_go_on
     # What srun gives each task of a job on one node.
     job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
     job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": port, "FAULT": "kill-rank-1"}
-    command = (FAULTY, *LONGER, "output_dir=bereft")
+    command = (RUN, *LONGER, "output_dir=bereft")
     with (
         started(folder, *command, **job, SLURM_PROCID="0", SLURM_LOCALID="0") as first,
         started(folder, *command, **job, SLURM_PROCID="1", SLURM_LOCALID="1") as second,
@@ -82,12 +81,12 @@ def test_a_rank_that_dies_ends_the_other_with_an_error_and_fewer_ranks_can_go_on
 
 def test_sigterm_to_any_rank_saves_and_the_ranks_end_with_the_weights_of_an_unbroken_run(folder):
     command = (*LONGER, "trainer.devices=2")
-    with started(folder, FAULTY, *command, "output_dir=stopped", FAULT="terminate-rank-1") as process:
+    with started(folder, RUN, *command, "output_dir=stopped", FAULT="terminate-rank-1") as process:
         assert ended(process)[0] == 128 + signal.SIGTERM
     assert checkpoint(folder / "stopped")["global_step"] == 4
     run(folder, *command, "output_dir=stopped")
     torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d")
-    torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", str(ROOT / "run.py"))
+    torchrun += ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--start-method=fork", "--run-path", RUN)
     with started(folder, *torchrun, *LONGER, "output_dir=unbroken") as process:
         status, errors = ended(process)
     assert status == 0 and "An update is 2 × 1" in errors, errors

@@ -75,7 +75,7 @@ class Bench:
             whole = self.ranks.collect(list(zip(timed.outputs, timed.each, strict=True)))
             requests, seconds = [whole[place][0] for place in places], [whole[place][1] for place in places]
             texts = [self.decoder.result(request).text for request in requests]
-            sizes, times = (list(chain(*self.ranks.gather(own))) for own in (timed.sizes, timed.times))
+            sizes, times = list(chain(*self.ranks.gather(timed.sizes))), list(chain(*self.ranks.gather(timed.times)))
             outcomes[name] = Outcome(requests, texts, seconds, sizes, times)
         return outcomes
 

@@ -47,7 +47,8 @@ def _evaluate(
     for bench in opened:
         bench.examples.spare([place / name for place in places for name in names])
 
-    reports, shown, headline = {}, {}, {}
+    reports, shown = {}, {}
+    headline: Figures = {}
     for bench in opened:
         name, systems = bench.examples.name, bench.systems(given)
         outcomes = bench.run(systems)
@@ -140,7 +141,7 @@ def _shown(bench: Bench, outcomes: Mapping[str, Outcome], drafting: Iterable[str
 
 
 def _log(logger: "Logger", reports: Mapping[str, Report], shown: Mapping[str, list[Shown]]) -> None:
-    metrics = {}
+    metrics: Figures = {}
     for part, report in reports.items():
         for name, figures in report["systems"].items():
             positions = enumerate(report["drafting"].get(name, {}).get("acceptance_by_position", ()), 1)

@@ -116,7 +116,7 @@ def test_only_a_real_difference_is_significant_and_p_is_sacrebleus():
     assert (found["alike"]["bleu_p_vs_beam"], found["alike"]["bleu_ci"]) == (theirs.p_value, theirs.ci)
 
 
-@pytest.mark.parametrize("language", ["en", "eng_Latn"])
+@pytest.mark.parametrize("language", ["eng_Latn", "summary"])
 def test_rouge_on_english_is_rouge_scores_even_with_foreign_words(language):
     from rouge_score.rouge_scorer import RougeScorer
 

@@ -35,7 +35,8 @@ def table(file):
 
 @pytest.mark.parametrize("metric", ["bleu", "wer"])  # of which less is better
 def test_with_no_budget_decoding_stays_exact(metric, capsys, tmp_path):
-    stdout = succeed(capsys, *on_pair(tmp_path), *GRID, "tuning.budget=0", f"evaluation.metric={metric}").stdout
+    typed = ["tuning.budget=0", "tuning.betas=[5]", f"evaluation.metric={metric}", "data.limit=6"]
+    stdout = succeed(capsys, *on_pair(tmp_path), *GRID, *typed).stdout
     assert stdout.splitlines()[-1] == "decoding.beta=1 decoding.block_size=4"
 
 

@@ -17,14 +17,15 @@ _CHARACTER_OR_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[\S--{UNSPACED}]+", reg
 _TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}  # sacreBLEU's own choices
 _SAMPLE = 2000  # texts
 _MUCH = 0.3  # of the letters: one Chinese character stands for several Latin ones
-_LOANS = 0.002  # the share of letters outside ASCII that names and loan words bring into English
+_ENGLISH = regex.compile(r"\b(?:the|and|with)\b", regex.IGNORECASE)
+_OFTEN = 0.02  # of the words; in English those three are over twice that
 
 
 @dataclass(frozen=True)
 class Language:
     code: str  # such as "de"; or whatever else names the target side
     tokenizer: str  # sacreBLEU's
-    ascii: bool  # its words are ASCII but for a few foreign ones, as English words are
+    english: bool
 
     @property
     def spaced(self) -> bool:
@@ -41,11 +42,12 @@ class Language:
 
     @classmethod
     def of(cls, name: str | None, texts: Iterable[str]) -> "Language":
-        """`name` is a code, as zh, zh_CN and zho_Hans are. It may be only a column's name, so the script counts too."""
+        """`name` is a code, as zh, zh_CN and zho_Hans are. It may be only a column's name, so the text counts too."""
         code = name or ""
         with suppress(ValueError):
             code = langcodes.Language.get(code).prefer_macrolanguage().language or code
-        letters = regex.sub(r"\P{L}+", "", "".join(islice(texts, _SAMPLE)))
+        sample = " ".join(islice(texts, _SAMPLE))
+        letters = regex.sub(r"\P{L}+", "", sample)
 
         def share(characters: str) -> float:
             return len(regex.findall(f"[{characters}]", letters)) / max(len(letters), 1)
@@ -58,4 +60,5 @@ class Language:
             tokenizer = _TOKENIZERS["ko"]
         else:
             tokenizer = "char" if share(_OTHER_UNSPACED) > _MUCH else "13a"
-        return cls(code, tokenizer, share("^A-Za-z") <= (_MUCH if code == "en" else _LOANS))
+        english = code == "en" or len(_ENGLISH.findall(sample)) > _OFTEN * len(sample.split())
+        return cls(code, tokenizer, english and share("^A-Za-z") < _MUCH)

@@ -20,8 +20,8 @@ class Rouge:
         from rouge_score import rouge_scorer, tokenizers  # slow to import
 
         self._english = tokenizers.DefaultTokenizer(use_stemmer=True)
-        self._scorer = rouge_scorer.RougeScorer(_KINDS, tokenizer=self._english if language.ascii else self)
-        words = "" if language.ascii else ", words of any script"
+        self._scorer = rouge_scorer.RougeScorer(_KINDS, tokenizer=self._english if language.english else self)
+        words = "" if language.english else ", words of any script"
         self.signature = f"rouge-score F1, stemmed{words}; Lsum splits at line breaks and sentence ends"
 
     def __call__(self, outputs: list[str], references: References) -> dict[str, Score]:

@@ -72,6 +72,11 @@ def test_the_limit_on_a_line_is_exact(tmp_path):
         list(read_lines(file))
 
 
+def test_a_long_line_is_composed_whatever_run_of_accents_it_has():
+    [line] = lines_of(("e\u0301 " * 1000 + "\u0301\u0323" * 200_000 + " u\u0308").encode())  # minutes in one piece
+    assert (line[:2000], len(line), line[-1]) == ("é " * 1000, 402_002, "ü")
+
+
 def test_an_endless_line_is_refused_without_reading_on():
     with pytest.raises(SpecDecError, match="line 1, has over"):
         list(arriving_lines(Pipe(iter(lambda: b"x" * 65536, None)), "input"))

@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import io
+import re
 import tarfile
 import threading
 import time
@@ -245,7 +246,13 @@ def test_the_start_of_a_split_comes_from_the_whole(server, monkeypatch):
     assert fetched("wmt14-en-de/first2.jsonl") == PAIRS[:2]
 
 
-@pytest.mark.parametrize("experiment", options([CONF], "experiment"))
+def choice_of_data(experiment):
+    """The lines that choose its splits. Experiments that have the same ones need be composed only once."""
+    text = (CONF / "experiment" / f"{experiment}.yaml").read_text(encoding="utf-8")
+    return tuple(re.findall(r".*\b(?:train|valid|test|sources?|target|toy):.*|.*/data:.*", text))
+
+
+@pytest.mark.parametrize("experiment", {choice_of_data(name): name for name in options([CONF], "experiment")}.values())
 def test_every_split_of_every_experiment_can_be_had_with_no_data_root(experiment):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):
         config = hydra.compose("config", [f"experiment={experiment}"])

@@ -37,8 +37,9 @@ def test_any_separator_and_quoting_is_read_whatever_the_ending(tmp_path, separat
         [("Our glossary", ""), ("Saved on", "Monday"), (), ("en", "de"), *PAIRS],
         [("en", "de"), *PAIRS[:2], ("", ""), ("en", "de"), *PAIRS[2:]],
         [(*pair, "", "") for pair in [("en", "de"), *PAIRS]],
+        [("from", "to", "source", "target"), *(("en", "de", *pair) for pair in PAIRS)],
     ],
-    ids=["case", "colons", "flattened", "usual-names", "other-columns", "titles", "joined-files", "empty-columns"],
+    ids=["case", "colons", "flattened", "usual-names", "other-columns", "titles", "joined", "empty-columns", "tags"],
 )
 def test_what_surrounds_the_two_columns_changes_nothing(tmp_path, rows):
     assert read(save(tmp_path / "set.csv", spreadsheet(rows))) == PAIRS
@@ -80,6 +81,7 @@ def test_with_no_header_only_the_name_or_numbers_give_the_order(tmp_path):
     assert read(file, columns=[2, 1]) == PAIRS
     save(file, tabs(("7", *pair) for pair in BACKWARDS))
     assert read(file, "3", "2") == PAIRS
+    assert read(save(tmp_path / "tags.tsv", tabs(("en", "de", *pair) for pair in PAIRS)), columns=[3, 4]) == PAIRS
     for outside in ("0", "4"):
         with pytest.raises(SpecDecError, match=f"does not have the columns '{outside}' and '2'"):
             read(file, outside, "2")

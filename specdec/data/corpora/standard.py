@@ -116,7 +116,7 @@ def open_split(
     if not given and revision not in (None, "main") and name in _HUB_SPLITS | _WIKITEXT_SPLITS:
         folder /= f"revision-{quote(str(revision), safe='')}"
     path = folder / Path(name).expanduser()
-    if reading and not given and published(name, sides):
+    if reading and reading.encoding and not given and published(name, sides):
         reading = None  # what was downloaded is not saved as the user's own files are
     try:
         return find_split(path, *sides, segmented, reading)
@@ -138,7 +138,7 @@ def open_split(
             f"Cannot download {name}: {error}. Run again to go on from where it stopped, or set data.root to a "
             f"folder that has it. {_by_hand(files, folder)}"
         ) from error
-    return find_split(path, *sides, segmented)
+    return find_split(path, *sides, segmented, reading)
 
 
 def _by_hand(files: list[Published], root: Path) -> str:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
@@ -34,9 +35,10 @@ def open_binary(path: Path) -> Iterator[BufferedIOBase]:
 
 @contextmanager
 def reporting_damage(name: str | Path, *parser_errors: type[Exception]) -> Iterator[None]:
+    errors = (OSError, EOFError, zlib.error, *parser_errors)
     try:
         yield
-    except (OSError, EOFError, zlib.error, *parser_errors) as error:
+    except errors as error:
         raise SpecDecError(f"{name} is cut off or damaged ({error}). Copy it again.") from error
 
 
@@ -85,12 +87,18 @@ def clean(text: str, place: str) -> str:
     """Text from a field or an element, in the form and within the limit of a line of a text file."""
     if len(text) > MAX_LINE_LENGTH:
         raise _too_long(place)
-    return unicodedata.normalize("NFC", text.replace("\r\n", "\n")).strip()
+    return _composed(text.replace("\r\n", "\n")).strip()
 
 
 def _too_long(place: str) -> SpecDecError:
     return SpecDecError(f"{place} has over {MAX_LINE_LENGTH:,} characters. Split it up with line feeds.")
 
 
+def _composed(text: str) -> str:
+    """NFC takes quadratic time over a run of accents, so a long text is parted within any such run."""
+    parts = re.split(r"([^\w\0-\x7f]{100})", text) if len(text) > 1000 and not text.isascii() else [text]
+    return "".join([unicodedata.normalize("NFC", part) for part in parts])
+
+
 def _tidied(lines: list[str]) -> list[str]:
-    return [unicodedata.normalize("NFC", line.rstrip("\r").lstrip("\ufeff")) for line in lines]
+    return [_composed(line.rstrip("\r").lstrip("\ufeff")) for line in lines]

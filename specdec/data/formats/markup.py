@@ -76,7 +76,7 @@ def _units(file: Path, encoding: str | None) -> Iterator[etree._Element]:
         while stream.peek(1)[:1].isspace():  # type: ignore[attr-defined]
             stream.read(1)  # XML allows no blank line above its declaration
         try:
-            source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream  # type: ignore[arg-type]
+            source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream
             for _, element in etree.iterparse(source, encoding=encoding and "utf-8", resolve_entities="internal"):
                 element.tag = element.tag.rpartition("}")[2].lower()
                 if element.tag in ("tu", "doc"):

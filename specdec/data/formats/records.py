@@ -82,7 +82,7 @@ class Parquet(_Records):
                 raise ValueError(f"{number:,} of its {table.metadata.num_rows:,} rows can be read")
 
 
-def _texts(value: object, name: str, place: str) -> list[str]:
+def _texts(value: Any, name: str, place: str) -> list[str]:
     texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
     if not all(isinstance(text, str) for text in texts):
         raise SpecDecError(f"{place} has {value!r:.40} in the field {name!r}. Put text there.")

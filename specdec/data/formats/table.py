@@ -60,16 +60,19 @@ class Table(Split):
         choices = [[f"{NEST}.{side}" for side in self.sides], list(self.sides), *_USUAL_NAMES]
         named = self.reading.columns and not _numbers(wanted)
         for names, (separator, rows) in product([wanted] if named else choices, heads.items()):
-            for above, (number, cells) in enumerate([] if _numbers(names) else rows):
-                place = f"{self.files[0]}, line {number},"
-                if columns := positions(names, cells, place):
-                    if _numbers(wanted) not in (None, columns):
-                        raise SpecDecError(f"{place} is a header. Give two of its names in data.columns, not numbers.")
-                    if any(_is_example(title) for _, title in rows[:above]):
-                        raise SpecDecError(f"{place} is a header with examples above it. Move it to the top.")
-                    if above:
-                        log.warning("%s is the header, and the %d rows above it are not read", place, above)
-                    return separator, number, columns
+            found = [positions(names, cells, f"{self.files[0]}, line {number},") for number, cells in rows]
+            in_every_row = rows[1:] and all(found[1:])  # then they are tags of the languages, and no header
+            if in_every_row or _numbers(names) or not any(found):
+                continue
+            above, columns = next((above, columns) for above, columns in enumerate(found) if columns)
+            place = f"{self.files[0]}, line {rows[above][0]},"
+            if _numbers(wanted) not in (None, columns):
+                raise SpecDecError(f"{place} is a header. Give two of its names in data.columns, not numbers.")
+            if any(_is_example(title) for _, title in rows[:above]):
+                raise SpecDecError(f"{place} is a header with examples above it. Move it to the top.")
+            if above:
+                log.warning("%s is the header, and the %d rows above it are not read", place, above)
+            return separator, rows[above][0], columns
         return None
 
     def _by_number(self, heads: dict[str, list[Row]], wanted: list[str]) -> tuple[str, int, list[int]]:

@@ -35,7 +35,7 @@ def open_binary(path: Path) -> Iterator[BufferedIOBase]:
 
 @contextmanager
 def reporting_damage(name: str | Path, *parser_errors: type[Exception]) -> Iterator[None]:
-    errors = (OSError, EOFError, zlib.error, *parser_errors)
+    errors: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, *parser_errors)
     try:
         yield
     except errors as error:

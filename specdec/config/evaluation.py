@@ -1,5 +1,6 @@
 """The keys under `evaluation`, `tuning` and `analysis`."""
 
+import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
 
@@ -13,9 +14,7 @@ Taus = Annotated[list[NonNegative], Check(bool, "a list of numbers of at least 0
 Sizes = Annotated[list[Count], Check(bool, "a list of whole numbers of at least 1")]
 _Table = Annotated[Any, Check(lambda value: isinstance(value, dict), "a mapping")]
 _Object = Annotated[Any, Check(lambda value: isinstance(value, dict) and "_target_" in value, "a `_target_`")]
-_Name = Annotated[  # it names a file, and figures in a log
-    str, Check(lambda name: name.isprintable() and 0 < len(name) <= 60 and not {*name} & {*"/\\"}, "short, with no /")
-]
+_Name = Annotated[str, Check(lambda name: bool(re.fullmatch(r"[^/\\\x00-\x1f]{1,60}", name)), "short text with no /")]
 
 
 @dataclass(frozen=True)

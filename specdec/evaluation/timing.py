@@ -13,6 +13,7 @@ Input = TypeVar("Input")
 Output = TypeVar("Output")
 
 _RESAMPLES = 1000
+_FEWEST_TURNS = 5  # a bootstrap of fewer gives an interval that is far too narrow
 
 
 @dataclass
@@ -58,8 +59,8 @@ def take_turns(
 
 
 def interval(above: Sequence[float], below: Sequence[float]) -> float | None:
-    """Half the 95% interval of `sum(above) / sum(below)`, by a bootstrap over the turns. One turn gives none."""
-    if len(above) < 2:
+    """Half the 95% interval of `sum(above) / sum(below)`, by a bootstrap over the turns."""
+    if len(above) < _FEWEST_TURNS:
         return None
     turns = np.random.default_rng(0).integers(len(above), size=(_RESAMPLES, len(above)))
     low, high = np.percentile(np.array(above)[turns].sum(1) / np.array(below)[turns].sum(1), [2.5, 97.5])

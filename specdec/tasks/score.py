@@ -10,7 +10,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import software
 from specdec.evaluation.report import FORMAT_VERSION, results
 from specdec.evaluation.tables import ENDINGS
-from specdec.storage.records import write_record
+from specdec.storage.records import read_json, write_record
 from specdec.tasks import examples
 
 log = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _SYSTEM = "input"
 
 
 def run(config: Config) -> dict[str, float]:
-    options, folder = config.evaluation, config.output_path
+    options, folder = config.evaluation, _folder(config.output_path)
     if not config.input:
         raise SpecDecError("task=score needs a file of outputs, with a line for each example. Set input.")
     if not options.all_metrics:
@@ -44,6 +44,13 @@ def run(config: Config) -> dict[str, float]:
     results(report, options.all_scores).print()
     log.info("report.json and the table are in %s", folder)
     return {f"{_SYSTEM}/{figure}": figures[_SYSTEM][figure] for figure in scored.scorer.makers}
+
+
+def _folder(folder: Path) -> Path:
+    """An evaluation's outputs are often scored again, and its timings must not be lost to that."""
+    report = folder / "report.json"
+    evaluated = report.is_file() and {"time_shares", "test_sets"} & read_json(report, "Remove it.").keys()
+    return folder / "score" if evaluated else folder
 
 
 def _outputs(file: Path, encoding: str | None, examples: int, limit: int | None) -> list[str]:

@@ -45,7 +45,7 @@ def test_the_spread_of_a_speed_up_is_paired_and_is_a_95_percent_interval():
     turns = [1.0, 3.0] * 200  # whose mean has a standard error of 0.05
     assert timing.interval(turns, [1] * 400) == pytest.approx(1.96 * 0.05, rel=0.1)
     assert timing.interval(turns, [turn / 2 for turn in turns]) == 0
-    assert timing.interval([1.0], [1]) is None
+    assert timing.interval(turns[:4], [1] * 4) is None
 
 
 def test_each_moment_is_charged_to_one_phase_and_the_clocks_are_taken_off_again(clock, monkeypatch):

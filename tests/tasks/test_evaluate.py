@@ -138,12 +138,16 @@ def test_a_system_cannot_change_the_sources(capsys, tmp_path):
     assert "The system 'x'" in error and "all systems share" in error
 
 
-def test_summaries_are_scored_by_rouge(capsys, tmp_path):
+def test_summaries_are_scored_by_rouge_and_scoring_them_again_leaves_the_report(capsys, tmp_path):
     succeed(capsys, *on_pair(tmp_path), "evaluation.metric=rouge", "drafter.path=copy")
     systems = read(tmp_path / "report.json")["systems"]
     assert list(systems) == SYSTEMS[:4] and "bleu" not in systems["specdec"]
     assert [systems["specdec"][name] for name in ("rouge1", "rougeL", "rougeLsum")] == [100] * 3
     assert systems["specdec"]["rouge2"] > systems["beam"]["rouge2"]
+
+    succeed(capsys, *on_pair(tmp_path), "evaluation.metric=rouge", "task=score", f"input={tmp_path}/beam.txt")
+    assert read(tmp_path / "score/report.json")["systems"]["input"]["rouge2"] == systems["beam"]["rouge2"]
+    assert read(tmp_path / "report.json")["systems"] == systems
 
 
 def test_text_with_no_references_is_timed_and_not_scored(capsys, tmp_path):

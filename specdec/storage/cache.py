@@ -10,6 +10,10 @@ from filelock import FileLock
 
 from specdec.errors import SpecDecError
 from specdec.storage.files import remove_leftovers, replacing
+from specdec.storage.records import checksum
+
+_CONTENTS = ".contents"  # beside each folder: the size of every file, and the checksum of each small one
+_SMALL = 1 << 24
 
 
 def cache_root() -> Path:
@@ -17,22 +21,43 @@ def cache_root() -> Path:
     return Path(os.environ.get("SPECDEC_CACHE") or default).expanduser()
 
 
-def cached(kind: str, ingredients: object, build: Callable[[Path], None]) -> Path:
-    """The cache's folder for `ingredients`, filled by `build` on first use. Concurrent callers build it once."""
+def cached(kind: str, ingredients: object, build: Callable[[Path], object]) -> Path:
+    """The cache's folder for `ingredients`, filled by `build` on first use, and again if it has been damaged.
+
+    Concurrent callers build it once.
+    """
     folder = cache_root() / kind / digest(ingredients)
-    if not os.path.isdir(folder):  # noqa: PTH112 (Path.is_dir raises if not permitted)
+    if not is_whole(folder):
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder.with_suffix(".lock")).acquire()
         except OSError as error:
             raise unwritable_cache(folder.parent, error) from error
         with lock:
-            if not folder.is_dir():
+            if not is_whole(folder):
                 remove_leftovers(folder.parent, folder.name)
                 with replacing(folder) as temporary:
                     temporary.mkdir()
                     build(temporary)
+                    files = filter(Path.is_file, temporary.rglob("*"))
+                    contents = {str(file.relative_to(temporary)): _signature(file) for file in files}
+                    folder.with_suffix(_CONTENTS).write_text(json.dumps(contents))
     return folder
+
+
+def is_whole(folder: Path) -> bool:
+    """Whether a folder of the cache is there, with its files as they were written."""
+    try:
+        listed = folder.with_suffix(_CONTENTS)
+        contents = json.loads(listed.read_bytes()) if listed.exists() else {}  # release 1.0.0 kept no list
+        return folder.is_dir() and all(_signature(folder / name) == signature for name, signature in contents.items())
+    except (OSError, ValueError, AttributeError, SpecDecError):
+        return False
+
+
+def _signature(file: Path) -> list[int]:
+    size = file.stat().st_size
+    return [size, checksum(file)] if size <= _SMALL else [size]
 
 
 def unwritable_cache(folder: Path, error: OSError) -> SpecDecError:

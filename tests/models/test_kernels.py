@@ -119,7 +119,7 @@ def test_sixteen_bit_precisions_stay_close(kernels, precision):
 
 def test_without_a_compiler_pytorch_takes_over_and_says_so(monkeypatch, caplog):
     monkeypatch.setenv("CC", "no-such-compiler")
-    with caplog.at_level(logging.INFO):
+    with caplog.at_level(logging.WARNING):
         assert choose_kernels(CPU) == ("packed" if packed.available() else "plain")
     assert "No native kernels" in caplog.text
     monkeypatch.setenv("SPECDEC_KERNELS", "native")

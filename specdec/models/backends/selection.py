@@ -48,7 +48,7 @@ def choose_kernels(device: torch.device) -> str:
                 raise SpecDecError(
                     f"No native kernels: {reason}. Put that right, or unset SPECDEC_KERNELS."
                 ) from reason
-            log.info("No native kernels: %s. PyTorch's take over.", reason)
+            log.warning("No native kernels: %s. PyTorch's take over, and are slower.", reason)
     if packed.available():
         return "packed"
     if wanted:

@@ -57,7 +57,7 @@ def _build(compiler: str, instructions: tuple[str, ...]) -> ctypes.CDLL | str:
             raise UnavailableError(f"{compiler} could not compile them ({reason[:500]})") from error
 
     try:
-        ingredients = [command, platform.libc_ver(), sorted(_SOURCES.glob("*.[ch]"))]
+        ingredients = {"command": command, "libc": platform.libc_ver(), "sources": sorted(_SOURCES.glob("*.[ch]"))}
         kernels = ctypes.CDLL(str(cached("kernels", ingredients, compile_into) / "kernels.so"))
     except (UnavailableError, SpecDecError, OSError) as error:
         return str(error)

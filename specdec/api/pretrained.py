@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import huggingface_hub
 
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
-from specdec.data.tokenizers.dictionary import read_dictionary
+from specdec.data.tokenizers.dictionary import PAD, read_dictionary
 from specdec.data.tokenizers.fairseq import Gpt2Tokenizer, SubwordTokenizer, numbers_gpt2_tokens
 from specdec.data.tokenizers.huggingface import AutomaticTokenizer
 from specdec.errors import SpecDecError
-from specdec.models.io import fairseq
+from specdec.models.io import fairseq, lora
 from specdec.models.io.checkpoint import Checkpoint
 from specdec.models.io.folder import MODEL_TYPE, model_type, read_folder
 from specdec.models.io.huggingface import read_huggingface
-from specdec.models.io.locating import locate
+from specdec.models.io.locating import locate, locate_base
 from specdec.models.io.state_folder import holds_state_drafter
 from specdec.models.transformer import Transformer
 
@@ -42,14 +42,24 @@ def read_model(name: str | Path, needs_dictionary: bool = True) -> Pretrained:
         return Pretrained(checkpoint, _fairseq_tokenizer(path, options, checkpoint.network.architecture.vocab_size))
     if holds_state_drafter(path):
         raise SpecDecError(f"{name} is a drafter that reads a verifier's states. Load it as that verifier's drafter.")
-    checkpoint = read_folder(path) if model_type(path) == MODEL_TYPE else read_huggingface(path)
-    tokenizer = read_tokenizer(path)
+    if model_type(path) == MODEL_TYPE:
+        checkpoint = read_folder(path)
+    else:
+        checkpoint = read_huggingface(locate_base(path), path if (path / lora.CONFIG).exists() else None)
+    tokenizer = folder_tokenizer(path)
+    if checkpoint.pad is None and tokenizer is not None:
+        checkpoint = replace(checkpoint, pad=getattr(tokenizer, "pad", PAD))
     if isinstance(tokenizer, AutomaticTokenizer) and tokenizer.languages:
         size = checkpoint.network.architecture.vocab_size
         languages = {code: token for code, token in tokenizer.languages.items() if token < size}
         generation = replace(checkpoint.generation, languages=languages, language_field=tokenizer.language_field)
         checkpoint = replace(checkpoint, generation=generation)
     return Pretrained(checkpoint, tokenizer)
+
+
+def folder_tokenizer(folder: Path) -> Tokenizer | None:
+    """A model's tokenizer, with its weights left unread. An adapter that has none uses its base's."""
+    return read_tokenizer(folder) or read_tokenizer(locate_base(folder))
 
 
 def read_verifier(name: str | Path) -> tuple[Transformer, Pretrained]:

@@ -34,6 +34,7 @@ class AbsolutePositions(nn.Module):
 
     def skipping_padding(self, tokens: Tensor, starts: list[int] | None) -> Tensor:
         """M2M100's vectors for (rows, tokens): zero for padding, which is counted only once it is in the KV cache."""
+        assert self.padding is not None
         real = tokens != self.padding
         if starts is None:
             positions = real.cumsum(1) - 1

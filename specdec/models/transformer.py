@@ -28,6 +28,8 @@ class Input(nn.Module):
         table = self.positions
         if table is None:
             return None
+        if table.padding is not None:
+            return table.skipping_padding(tokens, starts)
         if starts is None or len(starts) == 1:
             return table.span(starts[0] if starts else 0, tokens.shape[1])
         return table(torch.arange(tokens.shape[1], device=tokens.device) + upload(starts, tokens.device)[:, None])
@@ -66,6 +68,8 @@ class EncoderDecoder(Decoding):
         width, depth = architecture.width, architecture.decoder_layers
 
         self.embedding = nn.Parameter(torch.empty(architecture.vocab_size, width))
+        sources = architecture.source_vocab_size
+        self.source_embedding = nn.Parameter(torch.empty(sources, width)) if sources else None
         self.encoder: Stack | None = None
         if not architecture.prompted:
             self.encoder_input = Input(architecture)
@@ -95,7 +99,8 @@ class EncoderDecoder(Decoding):
             elif isinstance(module, AbsolutePositions | RelativeBias):
                 for table in module.parameters():
                     nn.init.normal_(table, std=0.02)
-        nn.init.normal_(self.embedding, std=self.architecture.width**-0.5 if scaled else 0.02)
+        for table in self.parameters(recurse=False):  # the embeddings
+            nn.init.normal_(table, std=self.architecture.width**-0.5 if scaled else 0.02)
 
     @property
     def device(self) -> torch.device:
@@ -111,7 +116,9 @@ class EncoderDecoder(Decoding):
     def encode(self, source: Tensor, lengths: list[int]) -> KVCache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""
         assert self.encoder is not None
-        encoded = self.encoder(self.encoder_input(self.embed(source), self.encoder_input.locate(source)), lengths)
+        own = self.source_embedding
+        embedded = self.embed(source) if own is None else torch.embedding(own, source).to(self.dtype)
+        encoded = self.encoder(self.encoder_input(embedded, self.encoder_input.locate(source)), lengths)
         return self.decoder.remember(self.memory(encoded), lengths, encoded)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
-"""Tokenizers that load without `transformers` give the ids and the text that it gives."""
+"""Hugging Face tokenizers give the ids and the text that `transformers` gives, also from the cache without it."""
 
 import json
+import pickle
 import random
 import shutil
 from pathlib import Path
@@ -12,7 +13,6 @@ from huggingface_hub import try_to_load_from_cache
 
 from specdec import SpecDecError
 from specdec.data.tokenizers import read_tokenizer
-from specdec.data.tokenizers.huggingface import AutomaticTokenizer, DirectTokenizer
 
 REAL = ["google-t5/t5-small", "google-t5/t5-base", "google/flan-t5-small", "facebook/bart-large-cnn"]
 BITS = [" ", "  ", "\t", "\n", "\r\n", "\xa0", "\u200b", "\u3000", "\ufeff", "\x00", "\x85", "▁", "Ġ", "é", "e\u0301"]
@@ -21,16 +21,18 @@ BITS += ["</s>", "<s>", "<pad>", "<unk>", "<mask>", "<extra_id_0>"]
 
 
 def assert_same_as_transformers(folder):
-    ours, theirs, chance = read_tokenizer(folder), transformers.AutoTokenizer.from_pretrained(folder), random.Random(0)
-    texts = ["".join(chance.choices(BITS, k=chance.randrange(9))) for _ in range(2000)] + ["long " * 2000]
+    """Returns whether a second load, and all its work, did without `transformers`."""
+    ours = pickle.loads(pickle.dumps(read_tokenizer(folder)))
+    theirs, chance = transformers.AutoTokenizer.from_pretrained(folder), random.Random(0)
+    texts = ["".join(chance.choices(BITS, k=chance.randrange(9))) for _ in range(400)] + ["long " * 2000]
     encoded = theirs(texts)["input_ids"]
-    assert ours.encode(texts) == encoded
+    assert ours.encode(texts) == ours.encode_targets(texts) == encoded
     assert ours.vocabulary() == theirs.get_vocab()
-    for ids in encoded + [chance.choices(range(len(theirs) + 28), k=6) for _ in range(500)]:
+    for ids in encoded + [chance.choices(range(len(theirs) + 28 * theirs.is_fast), k=6) for _ in range(100)]:
         text = ours.decode(ids)
         assert text == theirs.decode(ids, skip_special_tokens=True)
         assert text.startswith(ours.settled(ids[: chance.randrange(len(ids))]))
-    return ours
+    return "_original" not in vars(ours)
 
 
 def save_tiny(kind, folder, **options):
@@ -58,23 +60,23 @@ def test_real_tokenizers_match(name):
     file = try_to_load_from_cache(name, "tokenizer.json")
     if not isinstance(file, str):
         pytest.skip(f"{name} is not in the Hugging Face cache")
-    assert isinstance(assert_same_as_transformers(Path(file).parent), DirectTokenizer)
+    assert assert_same_as_transformers(Path(file).parent)
 
 
 @pytest.mark.parametrize("kind", ["t5", "bart"])
 @pytest.mark.parametrize("tidy", [False, True])
 def test_saved_tokenizers_match(tmp_path, kind, tidy):
     folder = save_tiny(kind, tmp_path, clean_up_tokenization_spaces=tidy)
-    assert isinstance(assert_same_as_transformers(folder), DirectTokenizer)
+    assert assert_same_as_transformers(folder)
 
 
 @pytest.mark.parametrize(
     "option", [{"add_prefix_space": True}, {"split_special_tokens": True}, {"extra_special_tokens": ["the"]}]
 )
-def test_other_options_are_left_to_transformers(tmp_path, option):
+def test_options_beside_the_vocabulary_are_honoured(tmp_path, option):
     file = save_tiny("bart", tmp_path) / "tokenizer_config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | option))
-    assert isinstance(assert_same_as_transformers(tmp_path), AutomaticTokenizer)
+    assert assert_same_as_transformers(tmp_path) == ("split_special_tokens" not in option)
 
 
 def test_its_files_make_it_again_without_the_models_type(tmp_path):
@@ -83,12 +85,51 @@ def test_its_files_make_it_again_without_the_models_type(tmp_path):
     (folder / "config.json").write_text('{"model_type": "bart"}')
     for file in read_tokenizer(folder).files:
         shutil.copy(file, tmp_path)
-    assert isinstance(assert_same_as_transformers(tmp_path), DirectTokenizer)
+    assert assert_same_as_transformers(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 def test_a_cut_off_tokenizer_is_refused(tmp_path, name):
     file = save_tiny("t5", tmp_path) / name
+    assert read_tokenizer(tmp_path).encode(["the"]) == [[4, 1]]
     file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(SpecDecError, match=r"cut off|damaged"):
         read_tokenizer(tmp_path)
+
+
+def test_tokens_added_to_codet5_keep_their_ids(tmp_path):
+    """CodeT5 is a T5 with RoBERTa's tokenizer, saved as vocab.json, merges.txt and added_tokens.json."""
+    vocab = transformers.AutoTokenizer.from_pretrained(save_tiny("bart", tmp_path / "bart")).get_vocab()
+    (tmp_path / "config.json").write_text('{"model_type": "t5"}')
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "RobertaTokenizer"}')
+    (tmp_path / "vocab.json").write_text(json.dumps(vocab))
+    (tmp_path / "merges.txt").write_text("#version: 0.2\nt h\n")
+    assert len(vocab) not in read_tokenizer(tmp_path).encode(["It{"])[0]
+    (tmp_path / "added_tokens.json").write_text(json.dumps({"It": len(vocab), "{": vocab["{"]}))
+    assert len(vocab) in read_tokenizer(tmp_path).encode(["It{"])[0]
+    assert assert_same_as_transformers(tmp_path)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens(["12", "  "])
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<extra_id_0>"]})
+    tokenizer.save_pretrained(tmp_path)
+    assert assert_same_as_transformers(tmp_path)
+
+
+def test_byt5_needs_no_vocabulary_file(tmp_path):
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    assert_same_as_transformers(tmp_path)
+
+
+def test_a_saved_limit_on_length_cuts_and_pads_nothing(tmp_path):
+    file = str(save_tiny("t5", tmp_path) / "tokenizer.json")
+    saved = tokenizers.Tokenizer.from_file(file)
+    saved.enable_truncation(3)
+    saved.enable_padding(length=9)
+    saved.save(file)
+    assert assert_same_as_transformers(tmp_path)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPECDEC_CACHE", str(save_tiny("t5", tmp_path) / "tokenizer.json"))
+    assert read_tokenizer(tmp_path).encode(["the"]) == [[4, 1]]

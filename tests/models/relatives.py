@@ -18,18 +18,17 @@ FAMILIES = {
 
 
 @torch.no_grad()
-def huggingface_model(family, vocab_size=tiny.VOCAB, **generation):
-    config = transformers.AutoConfig.for_model(family, vocab_size=vocab_size, eos_token_id=tiny.EOS, **FAMILIES[family])
+def huggingface_model(family, vocab_size=tiny.VOCAB, options=None, **generation):
+    options = FAMILIES[family] | (options or {})
+    config = transformers.AutoConfig.for_model(family, vocab_size=vocab_size, eos_token_id=tiny.EOS, **options)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)
     sinusoids = {name: weight.clone() for name, weight in model.named_parameters() if "embed_positions" in name}
     tiny.scramble(model, seed=0)
     if family in ("marian", "pegasus"):
         model.load_state_dict(sinusoids, strict=False)
-        model.final_logits_bias.copy_(torch.linspace(0.5, -0.5, vocab_size))
+        model.final_logits_bias.copy_(torch.linspace(0.5, -0.5, model.lm_head.out_features))
     if family == "mt5":
         model.lm_head.weight = torch.nn.Parameter(model.shared.weight.roll(5, 0))
-    if family == "m2m_100":  # its positions skip padding, which a trained model never writes
-        model.generation_config.suppress_tokens = [1]
     for name, value in generation.items():
         setattr(model.generation_config, name, value)
     return model

@@ -15,6 +15,7 @@ from huggingface_hub import constants, hf_hub_download
 
 import specdec
 from specdec import SpecDecError
+from specdec.api.pretrained import read_model
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.io.folder import write_folder
@@ -35,7 +36,7 @@ def ours(folder, words=None, **options):
 
 
 def theirs(folder):
-    tiny.huggingface_model("bart").save_pretrained(folder, max_shard_size="40KB")
+    tiny.huggingface_model("bart").save_pretrained(folder, max_shard_size="60KB")
     return folder
 
 
@@ -57,6 +58,7 @@ def test_any_file_that_is_cut_off_or_missing_is_named(tmp_path, write):
             with pytest.raises(SpecDecError, match=file.name.removesuffix(".index.json")):
                 specdec.load(file.parent)
         file.write_bytes(whole)
+    assert read_model(tmp_path / "model")
 
 
 @pytest.mark.parametrize("write", [ours, theirs])
@@ -76,6 +78,7 @@ def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
                         refused += 1
                 group[key] = right
         file.write_text(json.dumps(config))
+    assert specdec.load(folder).generate([[5, 2]], max_new_tokens=2)[0].token_ids
     assert refused > 50
 
 
@@ -111,10 +114,28 @@ def test_an_unsupported_architecture_is_refused_with_the_supported_ones(tmp_path
         specdec.load(tmp_path)
 
 
-def test_a_generation_option_that_is_not_implemented_is_refused(tmp_path):
-    edit(theirs(tmp_path) / "generation_config.json", encoder_no_repeat_ngram_size=3)
-    with pytest.raises(SpecDecError, match="encoder_no_repeat_ngram_size"):
-        specdec.load(tmp_path)
+def test_a_generation_option_that_is_not_implemented_is_refused_unless_it_is_off(tmp_path):
+    file = theirs(tmp_path) / "generation_config.json"
+    options = [("encoder_no_repeat_ngram_size", 3, 0), ("guidance_scale", 0, 1.0), ("penalty_alpha", 0.6, None)]
+    options += [("num_beam_groups", 2, 1), ("force_words_ids", [[5]], []), ("token_healing", True, False)]
+    for key, on, off in options:
+        edit(file, **{key: on})
+        with pytest.raises(SpecDecError, match=key):
+            read_model(tmp_path)
+        edit(file, **{key: off})
+        assert read_model(tmp_path)
+
+
+def test_the_older_way_to_force_a_first_token(tmp_path):
+    (theirs(tmp_path) / "generation_config.json").unlink()
+    edit(tmp_path / "config.json", force_bos_token_to_be_generated=True, bos_token_id=7)
+    assert specdec.load(tmp_path).generate([[5, 2]], max_new_tokens=3)[0].token_ids[0] == 7
+
+
+def test_each_kind_of_checkpoint_says_which_id_pads(tmp_path):
+    edit(theirs(tmp_path / "theirs") / "generation_config.json", pad_token_id=4)
+    folders = [tmp_path / "theirs", ours(tmp_path / "words_too", "abcd"), ours(tmp_path / "ids_alone")]
+    assert [read_model(folder).checkpoint.pad for folder in folders] == [4, 1, None]
 
 
 def test_a_drafter_with_another_vocabulary_is_refused(tmp_path):
@@ -150,6 +171,11 @@ class Mirror(http.server.BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.server.requests.append(self.path)
+        self.server.tokens.add(self.headers["Authorization"])
+        if self.server.busy:
+            self.server.busy -= 1
+            self.body = b""
+            return self.send_error(429)
         file = self.server.folder / self.path.rpartition("/")[2]
         found = self.path.startswith(f"/{NAME}/resolve/") and file.exists()
         self.body = file.read_bytes() if found else b""
@@ -178,6 +204,7 @@ def point_at(monkeypatch, port):
 def mirror(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Mirror) as server:
         server.folder, server.requests, server.commit = theirs(tmp_path / "served"), [], "a" * 40
+        server.tokens, server.busy = set(), 0
         point_at(monkeypatch, server.server_port)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
@@ -264,3 +291,24 @@ def test_a_revision_is_asked_for_and_kept_apart(mirror):
     assert not mirror.requests
     with pytest.raises(SpecDecError, match="revision='v1'"):
         locate(mirror.folder, "v1")
+
+
+def test_a_download_sends_the_token_and_waits_out_a_rate_limit(mirror, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    monkeypatch.setenv("HF_TOKEN", "made-up")
+    monkeypatch.setattr(time, "sleep", lambda _: None)
+    mirror.busy = 3
+    assert read_model(NAME) and mirror.tokens == {"Bearer made-up"}
+
+
+def test_an_adapter_on_the_hub_is_merged_and_then_needs_no_network(mirror, tmp_path, unplug):
+    base, mirror.folder, name = mirror.folder, tmp_path / "adapter", "model.decoder.layers.0.fc2"
+    mirror.folder.mkdir()
+    options = {"peft_type": "LORA", "lora_alpha": 2, "base_model_name_or_path": str(base)}
+    (mirror.folder / "adapter_config.json").write_text(json.dumps(options))
+    update = {f"{name}.lora_A.weight": torch.ones(1, 41), f"{name}.lora_B.weight": torch.ones(24, 1)}
+    torch.save(update, mirror.folder / "adapter_model.bin")
+    locate(NAME)
+    unplug()
+    before, after = (read_model(one).checkpoint.network.decoder.layers[0].feed_forward.output for one in (base, NAME))
+    torch.testing.assert_close(after.weight, before.weight + 2)

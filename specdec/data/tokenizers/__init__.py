@@ -3,14 +3,14 @@
 import io
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import sentencepiece
 
 from specdec.data.formats.lines import UNFINISHED
 from specdec.data.tokenizers.dictionary import BOS, EOS, PAD, UNKNOWN
 from specdec.data.tokenizers.fairseq import MANIFEST, read_manifest
-from specdec.data.tokenizers.huggingface import VOCABULARY_FILES, read_huggingface_tokenizer
+from specdec.data.tokenizers.huggingface import AutomaticTokenizer, has_tokenizer
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
@@ -40,11 +40,9 @@ class SentencePiece:
     def __init__(self, file: Path) -> None:
         self.file, self.files = file, [file]
         try:
-            self._model = sentencepiece.SentencePieceProcessor(model_proto=file.read_bytes())
+            self._model = sentencepiece.SentencePieceProcessor(model_file=str(file))
         except (OSError, RuntimeError) as error:
-            raise SpecDecError(f"The tokenizer {file} is missing or damaged. Copy it again.") from error
-        if not self._model.serialized_model_proto() or not len(self._model):
-            raise SpecDecError(f"The tokenizer {file} is empty. Copy it again.")
+            raise SpecDecError(f"The tokenizer {file} is missing, empty or damaged. Copy it again.") from error
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return self._model.encode(list(texts), add_eos=True)
@@ -61,8 +59,8 @@ class SentencePiece:
         return {self._model.id_to_piece(index): index for index in range(len(self._model))}
 
 
-def learn_sentencepiece(texts: Iterable[str], size: int, file: Path) -> None:
-    """Learn at most `size` BPE pieces."""
+def learn_sentencepiece(texts: Iterable[str], size: int, file: Path, **options: Any) -> None:
+    """Learn at most `size` BPE pieces. `options` are SentencePiece's."""
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -79,6 +77,7 @@ def learn_sentencepiece(texts: Iterable[str], size: int, file: Path) -> None:
             eos_id=EOS,
             unk_id=UNKNOWN,
             minloglevel=2,
+            **options,
         )
     except (RuntimeError, ValueError) as error:
         raise SpecDecError(
@@ -93,6 +92,4 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
         return read_manifest(folder)
     if (folder / SENTENCEPIECE_FILE).exists():
         return SentencePiece(folder / SENTENCEPIECE_FILE)
-    if any((folder / name).exists() for name in VOCABULARY_FILES):
-        return read_huggingface_tokenizer(folder)
-    return None
+    return AutomaticTokenizer(folder) if has_tokenizer(folder) else None

@@ -3,7 +3,7 @@
 import shutil
 import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +20,6 @@ FORMAT_VERSION = 1
 MANIFEST = "dictionary.json"
 STORED_NAMES = {"dictionary": "dict.txt", "codes": "bpe.codes", "encoder": "encoder.json", "merges": "vocab.bpe"}
 _DASH = "@-@"  # a hyphen that Moses split from the words around it
-_REMEMBERED_WORDS = 200_000
 
 
 class _DictionaryTokenizer:
@@ -57,7 +56,7 @@ class SubwordTokenizer(_DictionaryTokenizer):
         super().__init__({"dictionary": dictionary} | ({"codes": codes} if codes else {}), source=source, target=target)
         self.source, self.target, self.segmented = source, target, codes is None
         self._codes = None if codes is None else Codes(codes)
-        self._words: dict[str, list[int]] = {}
+        self._word_ids = lru_cache(200_000)(self._split)
         # No file records Moses's options, but the dictionary shows what they were.
         self._moses_options = {
             "aggressive_dash_splits": _DASH in self._ids,
@@ -79,17 +78,12 @@ class SubwordTokenizer(_DictionaryTokenizer):
 
     def _encode(self, text: str, side: int) -> list[int]:
         words = unicodedata.normalize("NFC", text).split()
-        if self._codes is None:
-            return [*(self._ids.get(piece, UNKNOWN) for piece in words), EOS]
-        if len(self._words) > _REMEMBERED_WORDS:
-            self._words.clear()
-        ids: list[int] = []
-        for word in self._moses[side].tokenize(" ".join(words), **self._moses_options):
-            known = self._words.get(word)
-            if known is None:
-                known = self._words[word] = [self._ids.get(piece, UNKNOWN) for piece in self._codes.split(word)]
-            ids += known
-        return [*ids, EOS]
+        if not self.segmented:
+            words = self._moses[side].tokenize(" ".join(words), **self._moses_options)
+        return [*(token for word in words for token in self._word_ids(word)), EOS]
+
+    def _split(self, word: str) -> list[int]:
+        return [self._ids.get(piece, UNKNOWN) for piece in (self._codes.split(word) if self._codes else [word])]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._text(unsegment(" ".join(self._pieces(ids))).split())
@@ -131,11 +125,9 @@ class Gpt2Tokenizer(_DictionaryTokenizer):
         super().__init__({"dictionary": dictionary, "encoder": encoder, "merges": merges}, opens_sources=opens_sources)
         self._opening = [BOS] if opens_sources else []
         try:
-            self._bpe = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(str(encoder), str(merges)))
+            self._bpe = tokenizers.ByteLevelBPETokenizer(str(encoder), str(merges))
         except Exception as error:  # the library raises bare Exceptions
             raise SpecDecError(f"{encoder} or {merges} is missing or damaged ({error}). Copy both again.") from error
-        self._bpe.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        self._bpe.decoder = tokenizers.decoders.ByteLevel()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         return [self._opening + ids for ids in self.encode_targets(texts)]

@@ -12,9 +12,6 @@ from specdec.models.families.weights import Renamer, activation
 def convert(config: dict[str, Any], weights: dict[str, Tensor], **changes: Any) -> tuple[Architecture, Renamer]:
     """`changes` are the fields of the architecture in which a relative differs."""
     take = Renamer(weights)
-    tied = take.embeddings(
-        "lm_head.weight", "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
-    )
     if "final_logits_bias" in weights and weights["final_logits_bias"].any():
         take.tensor("output.bias", "final_logits_bias")
         take.ours["output.bias"] = take.ours["output.bias"].flatten()
@@ -32,8 +29,8 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor], **changes: Any) 
         max_positions=config["max_position_embeddings"],
         scale_embedding=config.get("scale_embedding", False),
         embedding_norm=True,
-        tied_output=tied,
         output_bias="output.bias" in take.ours,
+        **take.embeddings(),
     )
     architecture = replace(architecture, **changes)
     take_stacks(take, architecture)
@@ -45,7 +42,7 @@ def take_stacks(take: Renamer, architecture: Architecture) -> None:
     memory = []
     for side, depth in (("encoder", architecture.encoder_layers), ("decoder", architecture.decoder_layers)):
         if architecture.positions == "learned":
-            take.module(f"{side}_input.positions", f"{side}.embed_positions")
+            take.tensor(f"{side}_input.positions.weight", f"{side}.embed_positions.weight")
         if architecture.embedding_norm:
             take.module(f"{side}_input.norm", f"{side}.layernorm_embedding")
         if architecture.pre_norm:

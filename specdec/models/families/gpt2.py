@@ -22,7 +22,7 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
         if config.get(option):
             raise ValueError(f"{option} is not supported")
     # Its layers store their matrices as (inputs, outputs).
-    take = Renamer({name.removeprefix("transformer."): w.t() if ".c_" in name else w for name, w in weights.items()})
+    take = Renamer({name: w.t() if ".c_" in name else w for name, w in weights.items()})
     architecture = Architecture(
         vocab_size=config["vocab_size"],
         width=config["n_embd"],
@@ -38,9 +38,9 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
         max_positions=config["n_positions"],
         position_offset=0,
         scale_embedding=False,
-        tied_output=take.embeddings("lm_head.weight", "wte.weight"),
+        **take.embeddings("wte.weight", "wte.weight"),
     )
-    take.module("decoder_input.positions", "wpe")
+    take.tensor("decoder_input.positions.weight", "wpe.weight")
     take.module("decoder.norm", "ln_f")
     for index in range(architecture.decoder_layers):
         for ours, theirs in _PARTS.items():

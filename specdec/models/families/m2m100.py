@@ -11,4 +11,6 @@ from specdec.models.families.weights import Renamer
 
 def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, Renamer]:
     config = {"activation_function": "relu", "scale_embedding": True} | config
-    return bart.convert(config, weights, pre_norm=True, positions="sinusoidal", embedding_norm=False)
+    pad: Any = config.get("pad_token_id", 1)
+    positions = {"positions": "sinusoidal", "position_offset": pad + 1, "padding_token": pad}
+    return bart.convert(config, weights, pre_norm=True, embedding_norm=False, **positions)

@@ -11,10 +11,7 @@ _MAX_POSITIONS = 4096  # T5 has no position table; this bounds the memory that o
 
 
 def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, Renamer]:
-    take = Renamer(weights)
-    tied = take.embeddings(
-        "lm_head.weight", "shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
-    )
+    take = Renamer(weights, biases=False)
     projection = config.get("feed_forward_proj", "relu")
     default_activation = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
     scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings") is not False)
@@ -27,7 +24,7 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
         encoder_layers=config["num_layers"],
         decoder_layers=config.get("num_decoder_layers") or config["num_layers"],
         activation=activation(config.get("dense_act_fn", default_activation)),
-        gated=projection.startswith("gated-"),
+        gated=config.get("is_gated_act", projection.startswith("gated-")),
         bias=False,
         pre_norm=True,
         rms_norm=True,
@@ -38,8 +35,8 @@ def convert(config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archite
         relative_buckets=config.get("relative_attention_num_buckets", 32),
         relative_distance=config.get("relative_attention_max_distance", 128),
         scale_embedding=False,
-        tied_output=tied,
         output_scale=config["d_model"] ** -0.5 if scaled else 1.0,
+        **take.embeddings(),
     )
 
     memory = []

@@ -1,10 +1,17 @@
 """A checkpoint's weights under its own names, and the few ways in which a family rearranges them."""
 
+import re
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from specdec.errors import unknown
 
+SOURCE, TARGET = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
+SHARED, OUTPUT = "shared.weight", "lm_head.weight"
+# What torch.compile, DistributedDataParallel, FSDP and activation checkpointing put into the names of weights.
+WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|module|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 _ACTIVATIONS = {
     "relu": "relu",
     "gelu": "gelu",
@@ -23,42 +30,81 @@ def activation(name: str) -> str:
     return _ACTIVATIONS[name]
 
 
+def bare_name(name: str) -> str:
+    """A weight's name in its network alone, whether that was saved with an output layer, an adapter or a wrapper."""
+    return re.sub(r"^((base_model|model|transformer)\.)+", "", WRAPPERS.sub("", name))
+
+
+def check_weight(name: str, weight: Tensor) -> None:
+    if not weight.is_floating_point() or weight.itemsize < 2:
+        raise ValueError(f"{name} is quantised to {weight.dtype}, and specdec reads weights of 16 bits or more")
+    if not all(bound.isfinite() for bound in weight.aminmax()):  # one pass, and no copy
+        raise ValueError(f"{name} holds NaN or infinity, as after training that diverged")
+
+
+def tie_embeddings(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
+    """Give each embedding and the output layer an entry in `weights`: the same tensor, where they are tied.
+
+    A file holds a tied matrix under any one of its names. One that is not tied is never filled in.
+    """
+    family, tied = config["model_type"], config.get("tie_word_embeddings", True)
+    if family == "gpt2":
+        names = ["wte.weight"]
+    elif not config.get("share_encoder_decoder_embeddings", True):
+        names = [TARGET]
+    elif tied or family in ("t5", "mt5") or str(config.get("transformers_version", "")) < "5":
+        names = [SHARED, SOURCE, TARGET]
+    else:  # since its release 5, `transformers` unties the encoder's and the decoder's along with the output layer
+        names = []
+    names += [OUTPUT] if tied else []
+    if saved := [weights[name] for name in names if name in weights]:
+        weights |= {name: saved[0] for name in names if _equal(weights.get(name, saved[0]), saved[0])}
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    return first is second or torch.equal(first, second)
+
+
 class Renamer:
     """Collects `ours` from `theirs`, and remembers where each came from, so that the way back needs no code."""
 
-    def __init__(self, theirs: dict[str, Tensor]) -> None:
-        self.theirs = theirs
+    def __init__(self, theirs: dict[str, Tensor], biases: bool = True) -> None:
+        self.theirs, self.biases = theirs, biases
         self.ours: dict[str, Tensor] = {}
         self._origins: list[tuple[str, list[str]]] = []
 
     def tensor(self, name: str, *parts: str) -> None:
         """Take one tensor. Several `parts` are joined end to end."""
+        for part in parts:
+            check_weight(part, self.theirs[part])
         tensors = [self.theirs[part] for part in parts]
         self.ours[name] = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
         self._origins.append((name, list(parts)))
 
     def module(self, name: str, *parts: str) -> None:
         """Take a module's weight and bias. Several `parts` are fused into one projection."""
-        for kind in ("weight", "bias"):
-            if kind == "weight" or f"{parts[0]}.bias" in self.theirs:
-                self.tensor(f"{name}.{kind}", *(f"{part}.{kind}" for part in parts))
+        for kind in ("weight", "bias") if self.biases else ("weight",):
+            self.tensor(f"{name}.{kind}", *(f"{part}.{kind}" for part in parts))
 
-    def embeddings(self, output: str, *aliases: str) -> bool:
-        """Take the embedding from whichever alias was saved, and the output layer. Return whether they tie."""
-        first, *others = [name for name in aliases if name in self.theirs] or [output]
-        self.tensor("embedding", first)
-        if not all(torch.equal(self.theirs[first], self.theirs[other]) for other in others):
-            raise ValueError("its encoder and decoder have different embeddings, which is not supported")
-        tied = output not in self.theirs or torch.equal(self.theirs[first], self.theirs[output])
-        if not tied:
-            self.tensor("output.weight", output)
-        elif output in self.theirs:
-            others.append(output)
-        self._origins += [("embedding", [other]) for other in others]
-        return tied
+    def embeddings(self, source: str = SOURCE, target: str = TARGET, output: str = OUTPUT) -> dict[str, Any]:
+        """Take the embeddings and the output layer, equal ones once. Return the architecture's fields for them."""
+        self.tensor("embedding", target)
+        for name, theirs in (("source_embedding", source), ("output.weight", output)):
+            if _equal(self.theirs[theirs], self.theirs[target]):
+                self._origins.append(("embedding", [theirs]))
+            else:
+                self.tensor(name, theirs)
+        own = self.ours.get("source_embedding")
+        if SHARED in self.theirs:  # no layer reads it, but a file may have it in place of one that is read
+            is_source = own is not None and self.theirs[SHARED] is own
+            self._origins.append(("source_embedding" if is_source else "embedding", [SHARED]))
+        return {"tied_output": "output.weight" not in self.ours, "source_vocab_size": None if own is None else len(own)}
 
-    def taken(self) -> set[str]:
-        return {part for _, parts in self._origins for part in parts}
+    def refuse_others(self, redundant: str) -> None:
+        """Refuse a tensor that was not taken, unless its name fits the pattern `redundant`."""
+        taken = {part for _, parts in self._origins for part in parts}
+        if others := sorted(name for name in self.theirs.keys() - taken if not re.fullmatch(redundant, name)):
+            raise ValueError(f"it has weights that its architecture has no place for, such as {others[0]}")
 
     def give_back(self, ours: dict[str, Tensor]) -> dict[str, Tensor]:
         """`theirs`, with the values of `ours` in place of those that were taken."""

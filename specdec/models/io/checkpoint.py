@@ -1,15 +1,18 @@
 """A network as it comes from disk, with what its makers said about decoding it."""
 
-import math
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from specdec.checks import Check, Whole, check_fields, check_value, one_of
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
@@ -18,53 +21,28 @@ from specdec.models.io.pickles import fields, read_pickle
 from specdec.models.transformer import Transformer
 
 Network = Transformer | SpecDrafter
-
-_BANS = ("banned", "banned_first", "forced_first", "forced_last")
+Tokens = list[Whole]
+Phrase = Annotated[Tokens, Check(bool, "a list of one token id or more")]
 
 
 @dataclass(frozen=True)
 class GenerationConfig:
     """A checkpoint's special tokens, and its defaults for the settings of `generate`."""
 
-    start: int
-    eos: list[int]
-    forced_first: int | None = None
-    forced_last: list[int] = field(default_factory=list)
-    banned: list[list[int]] = field(default_factory=list)  # sequences that are never completed
-    banned_first: list[int] = field(default_factory=list)
+    start: Whole
+    eos: Tokens
+    forced_first: Whole | None = None
+    forced_last: Tokens = field(default_factory=list)
+    banned: list[Phrase] = field(default_factory=list)  # sequences that are never completed
+    banned_first: Tokens = field(default_factory=list)
     renormalise: bool = False  # beam search takes the softmax again after bans and penalties
-    total_length: int | None = None  # of a prompt and its output, unless max_new_tokens is given
+    total_length: Whole | None = None  # of a prompt and its output, unless max_new_tokens is given
     defaults: dict[str, Any] = field(default_factory=dict)
     beam_overrides: dict[str, Any] = field(default_factory=dict)  # the fields above that differ under beam search
     languages: dict[str, int] = field(default_factory=dict)  # the token of each code that can be asked for
-    language_field: str | None = None  # the field above that takes that token, if the source does not
+    language_field: Literal["start", "forced_first"] | None = None  # which takes that token, if the source does not
     # The limits in `defaults` that leave a target prefix out of their count, as `max_length` does not. Never stored.
     limits_after_prefix: tuple[str, ...] = ()
-
-    def fault(self, vocab_size: int) -> str | None:
-        """What is wrong with values that came from a file, if anything."""
-
-        def tokens(value: object, end: float = vocab_size) -> bool:
-            return isinstance(value, list) and all(isinstance(token, int) and 0 <= token < end for token in value)
-
-        sound = {
-            "start": tokens([self.start]),
-            "eos": tokens(self.eos),
-            "forced_first": self.forced_first is None or tokens([self.forced_first]),
-            "forced_last": tokens(self.forced_last),
-            "banned": isinstance(self.banned, list) and all(words and tokens(words, math.inf) for words in self.banned),
-            "banned_first": tokens(self.banned_first, math.inf),
-            "defaults": isinstance(self.defaults, dict) and set(self.defaults) <= set(DEFAULTS),
-            "beam_overrides": isinstance(self.beam_overrides, dict) and set(self.beam_overrides) <= set(_BANS),
-            "languages": isinstance(self.languages, dict) and tokens(list(self.languages.values())),
-            "language_field": self.language_field in (None, "start", "forced_first"),
-        }
-        for name in sound:
-            if not sound[name]:
-                return f"{name} is {getattr(self, name)!r:.60}, for a vocabulary of {vocab_size:,} tokens"
-        if self.beam_overrides:
-            return replace(self, beam_overrides={}, **self.beam_overrides).fault(vocab_size)
-        return None
 
 
 @dataclass(frozen=True)
@@ -75,10 +53,27 @@ class Checkpoint:
     pad: int | None = None  # the id that a batch of sources would be padded with
 
     def __post_init__(self) -> None:
-        if fault := self.generation.fault(self.network.architecture.vocab_size):
-            raise SpecDecError(
-                f"The generation config in {self.folder} cannot be used: {fault}. Restore it, or correct that value."
-            )
+        size = self.network.architecture.vocab_size
+        token = Annotated[int, Check(lambda n: 0 <= n < size, f"a token id below {size:,}")]
+        with converting(self.folder):
+            for config in (self.generation, replace(self.generation, **self.generation.beam_overrides)):
+                check_fields(config, "the generation config's ")
+                written = [config.start, config.forced_first or 0, *config.eos, *config.forced_last]
+                check_value("the special tokens", [*written, *config.languages.values()], list[token])
+                check_value(
+                    "the defaults", [*config.defaults.keys()], list[Annotated[str, one_of("setting", DEFAULTS)]]
+                )
+
+
+@contextmanager
+def converting(origin: Path, remedy: str = "Restore it, or choose another.") -> Iterator[None]:
+    """Blame the checkpoint `origin` for a missing key, or a value that makes no sense, in the block."""
+    try:
+        yield
+    except KeyError as error:
+        raise SpecDecError(f"The checkpoint {origin} lacks {error}. {remedy}") from error
+    except (TypeError, ValueError, IndexError, AttributeError, RuntimeError, re.error, SpecDecError) as error:
+        raise SpecDecError(f"Cannot use the checkpoint {origin} ({error!s:.400}). {remedy}") from error
 
 
 def build(architecture: Architecture) -> Network:
@@ -93,15 +88,15 @@ def assemble(architecture: Architecture, weights: dict[str, Tensor], origin: Pat
     weights = {name: weight.float() for name, weight in weights.items()}
     if architecture.tied_output and "embedding" in weights:
         weights["output.weight"] = weights["embedding"]
-    try:
+    with converting(origin, "Its weights do not fit its configuration: restore the two from one checkpoint."):
         network.load_state_dict(weights, assign=True)
-    except RuntimeError as error:
-        detail = str(error).split("\n")[1].strip()[:300]
-        raise SpecDecError(
-            f"The weights in {origin} do not fit its configuration ({detail}). Restore the two from one checkpoint."
-        ) from error
     network.tie_output()
     return network.eval()
+
+
+def first_present(folder: Path, names: Sequence[str]) -> Path:
+    """The first of these files that `folder` has, or else the first."""
+    return folder / next((name for name in names if (folder / name).exists()), names[0])
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:

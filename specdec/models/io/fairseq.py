@@ -9,8 +9,8 @@ from torch import Tensor
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.families import bart
-from specdec.models.families.weights import Renamer, activation
-from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, assemble
+from specdec.models.families.weights import TARGET, Renamer, activation
+from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, assemble, converting
 from specdec.models.io.pickles import fields, read_pickle
 
 # A checkpoint holds no vocabulary. These are the usual names of the files beside it that do.
@@ -19,6 +19,7 @@ CODES = ("*.codes", "bpecodes", "code", "codes", "codes.*", "bpe.[0-9]*")
 GPT2_FILES = ("encoder.json", "vocab.bpe")
 
 _PAD, _EOS = 1, 2
+_OUTPUT = "decoder.output_projection.weight"
 _GENERATION = GenerationConfig(
     start=_EOS,
     eos=[_EOS],
@@ -27,7 +28,6 @@ _GENERATION = GenerationConfig(
     defaults={"max_new_tokens": 200, "early_stopping": True},
 )
 _SINUSOIDS = 4096  # no table is stored, and options often give a million for "no limit"
-_NOT_WEIGHTS = re.compile(r".*\.(version|_float_tensor)|(classification_heads|decoder\.embed_length)\..*")
 _UNSUPPORTED = ("no_token_positional_embeddings", "cross_self_attention", "no_cross_attention")
 
 
@@ -41,15 +41,8 @@ def read_fairseq(file: Path) -> tuple[Checkpoint, dict[str, Any]]:
             f"{file} is not a fairseq checkpoint, which holds a model and its options (cfg or args). "
             "For a model in another format, give its folder."
         )
-    try:
+    with converting(file, f"Use a whole, standard transformer, bart or block (this is {options.get('arch')!r:.40})."):
         architecture, take = _convert(options, _modernise(weights))
-    except KeyError as error:
-        raise SpecDecError(
-            f"{file} lacks {error}. Use a whole checkpoint of the architecture transformer, bart or block "
-            f"(this one's is {options.get('arch')!r:.40})."
-        ) from error
-    except (TypeError, ValueError, IndexError, RuntimeError, SpecDecError) as error:
-        raise SpecDecError(f"Cannot use {file} ({error}). Choose another checkpoint.") from error
     return Checkpoint(assemble(architecture, take.ours, file), _GENERATION, file.parent, _PAD), options
 
 
@@ -78,8 +71,8 @@ def _modernise(weights: dict[str, Tensor]) -> dict[str, Tensor]:
             parts = zip("qkv", weight.chunk(3), strict=True)
             modern |= {f"{fused[1]}.{part}_proj.{fused[2]}": piece for part, piece in parts}
         elif name == "decoder.embed_out":
-            modern["decoder.output_projection.weight"] = weight
-        elif not _NOT_WEIGHTS.fullmatch(name):
+            modern[_OUTPUT] = weight
+        else:
             name = name.replace(".layer_norms.0.", ".self_attn_layer_norm.")
             modern[name.replace(".layer_norms.1.", ".final_layer_norm.")] = weight
     return modern
@@ -94,9 +87,11 @@ def _convert(options: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archi
         if bool(options.get(f"encoder_{option}")) != bool(options.get(f"decoder_{option}")):
             raise ValueError(f"its encoder and decoder differ in {option}, which is not supported")
     take = Renamer(weights)
-    tied = take.embeddings(
-        "decoder.output_projection.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
-    )
+    if options.get("share_all_embeddings") or options.get("share_decoder_input_output_embed", True):
+        weights.setdefault(_OUTPUT, weights[TARGET])
+    embeddings = take.embeddings(output=_OUTPUT)
+    if embeddings["source_vocab_size"]:
+        raise ValueError("its encoder and decoder have different embeddings, which is not supported")
     vocab_size, width = take.ours["embedding"].shape
     drafter = str(options.get("arch")).startswith("block") or "decoder.copy_attn.weight" in weights
     learned = "encoder.embed_positions.weight" in weights
@@ -122,17 +117,15 @@ def _convert(options: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Archi
         max_positions=positions,
         scale_embedding=not (drafter or options.get("no_scale_embedding")),  # a drafter's option has no effect
         embedding_norm="encoder.layernorm_embedding.weight" in weights,
-        tied_output=tied,
         block_size=options["block_size"] if drafter else None,
         copy_source="decoder.copy_attn.weight" in weights and bool(options.get("src_embedding_copy")),
         positions_every_layer=drafter,
+        **embeddings,
     )
     bart.take_stacks(take, architecture)
     if architecture.copy_source:
-        take.module("copy_query", "decoder.copy_attn")
-    # An unknown variant would load, and then write nonsense.
-    if strays := sorted(set(weights) - take.taken() - {"decoder.copy_attn.weight"}):
-        raise ValueError(f"it has weights that no supported architecture has, such as {strays[0]}")
+        take.tensor("copy_query.weight", "decoder.copy_attn.weight")
+    take.refuse_others(r".*\.(version|_float_tensor)|(classification_heads|decoder\.(embed_length|copy_attn))\..*")
     return architecture, take
 
 

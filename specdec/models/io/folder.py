@@ -9,9 +9,9 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
-from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
+from specdec.models.families.weights import check_weight
+from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, converting, read_weights
 from specdec.storage.files import replacing
 from specdec.storage.records import read_json, read_record, write_record
 
@@ -20,21 +20,18 @@ MODEL_TYPE = "specdec"
 _IF_SET = ("source_vocab_size", "padding_token")  # stored only then, so that any release opens the other models
 
 
+def folder_config(network: Network, generation: GenerationConfig, provenance: dict[str, Any]) -> dict[str, Any]:
+    shape = {key: size for key, size in asdict(network.architecture).items() if size is not None or key not in _IF_SET}
+    decoding = {key: value for key, value in asdict(generation).items() if key != "limits_after_prefix"}
+    return {"model_type": MODEL_TYPE, "architecture": shape, "generation": decoding, "provenance": provenance}
+
+
 def write_folder(
-    folder: Path,
-    network: Network,
-    generation: GenerationConfig,
-    tokenizer_files: Iterable[Path],
-    provenance: dict[str, Any],
+    folder: Path, network: Network, generation: GenerationConfig, files: Iterable[Path], provenance: dict[str, Any]
 ) -> None:
-    shape = asdict(network.architecture)
-    config = {
-        "model_type": MODEL_TYPE,
-        "architecture": {key: value for key, value in shape.items() if value is not None or key not in _IF_SET},
-        "generation": {key: value for key, value in asdict(generation).items() if key != "limits_after_prefix"},
-        "provenance": provenance,
-    }
-    write_model(folder, config, FORMAT_VERSION, dict(network.named_parameters()), tokenizer_files)
+    """`files` are the tokenizer's."""
+    config = folder_config(network, generation, provenance)
+    write_model(folder, config, FORMAT_VERSION, dict(network.named_parameters()), files)
 
 
 def write_model(
@@ -56,10 +53,9 @@ def model_type(path: Path) -> object:
 
 def read_folder(folder: Path) -> Checkpoint:
     config = read_record(folder / "config.json", FORMAT_VERSION, "Copy the model again.")
-    try:
-        architecture = Architecture(**config["architecture"])
-        generation = GenerationConfig(**config["generation"])
-    except (KeyError, TypeError, SpecDecError) as error:
-        raise SpecDecError(f"{folder / 'config.json'} is damaged ({error}). Restore the file.") from error
-    network = assemble(architecture, read_weights(folder / "model.safetensors"), folder)
-    return Checkpoint(network, generation, folder)
+    weights = read_weights(folder / "model.safetensors")
+    with converting(folder):
+        architecture, generation = Architecture(**config["architecture"]), GenerationConfig(**config["generation"])
+        for name, weight in weights.items():
+            check_weight(name, weight)
+    return Checkpoint(assemble(architecture, weights, folder), generation, folder)

@@ -7,14 +7,16 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from specdec.errors import SpecDecError
+from specdec.models.io import lora
+from specdec.models.io.checkpoint import first_present
 from specdec.models.io.folder import MODEL_TYPE, model_type
-from specdec.models.io.huggingface import WEIGHT_FILES, check_family, shards, weight_file
+from specdec.models.io.huggingface import WEIGHT_FILES, check_config, shards
 from specdec.storage.cache import cache_root, digest
-from specdec.storage.records import read_record, write_record
+from specdec.storage.records import read_json, read_record, write_record
 
 FORMAT_VERSION = 1
 SIDE_FILES = (  # a model has some of these
-    "generation_config.json",
+    *("generation_config.json", lora.CONFIG, *lora.WEIGHT_FILES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
     *("vocab.json", "target_vocab.json", "merges.txt"),
@@ -46,19 +48,19 @@ def download(name: str, revision: str | None = None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    config = _fetch(name, revision, ["config.json"])
+    config = _fetch(name, revision, ["config.json", lora.CONFIG])
     if config is None:
         raise ValueError(f"HTTP 404: revision {revision or 'main'} has no config.json")
     folder, commit = config.parent, config.parent.name
-    if not str(model_type(folder)).startswith(MODEL_TYPE):  # either kind of specdec's own folders
-        check_family(model_type(folder), name)
+    if _fetch(name, commit, ["config.json"]) and not str(model_type(folder)).startswith(MODEL_TYPE):
+        check_config(read_json(folder / "config.json"), name)
+    if not first_present(folder, WEIGHT_FILES).exists():
+        _fetch(name, commit, WEIGHT_FILES)
     for file in SIDE_FILES:
         _fetch(name, commit, [file])
-    if not weight_file(folder).exists() and not _fetch(name, commit, WEIGHT_FILES):
-        raise SpecDecError(f"{name} has no PyTorch or safetensors weights. Choose another checkpoint.")
-    for shard in shards(folder):
-        if not _fetch(name, commit, [shard]):
-            raise ValueError(f"HTTP 404: it has no {shard}")
+    for file in shards(folder):
+        if not _fetch(name, commit, [file]):
+            raise ValueError(f"HTTP 404: it has no {file}")
     with suppress(SpecDecError):  # without this record, the next load only asks the Hub again
         write_record(_record(folder), {"files": sorted(file.name for file in folder.iterdir())}, FORMAT_VERSION)
     return folder
@@ -79,8 +81,8 @@ def _fetch(name: str, revision: str | None, files: Iterable[str]) -> Path | None
 
 def _cached(name: str, revision: str | None) -> Path | None:
     """The model's folder, if the cache holds its config and all its weights."""
-    config = hub.try_to_load_from_cache(name, "config.json", revision=revision)
-    folder = Path(config).parent if isinstance(config, str) else None
+    configs = (hub.try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", lora.CONFIG))
+    folder = next((Path(config).parent for config in configs if isinstance(config, str)), None)
     return folder if folder and all((folder / file).exists() for file in shards(folder)) else None
 
 

@@ -15,8 +15,17 @@ from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
 from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5
-from specdec.models.families.weights import Renamer
-from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, read_weights
+from specdec.models.families.weights import WRAPPERS, Renamer, bare_name, tie_embeddings
+from specdec.models.io import lora
+from specdec.models.io.checkpoint import (
+    Checkpoint,
+    GenerationConfig,
+    Network,
+    assemble,
+    converting,
+    first_present,
+    read_weights,
+)
 from specdec.storage.files import replacing
 from specdec.storage.records import read_json
 
@@ -37,34 +46,38 @@ WEIGHT_FILES = (  # in order of preference
     "pytorch_model.bin.index.json",
 )
 
-# Options that would change the output and that we do not implement, with the value that turns each off.
-_UNSUPPORTED = {
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "guidance_scale": 1,
-    "exponential_decay_length_penalty": None,
-    "forced_decoder_ids": None,
-    "sequence_bias": None,
-    "stop_strings": None,
-}
+# Generation options that would change the output and that we do not implement, with the value that turns each off.
+_OFF_AT_0 = (
+    *("encoder_no_repeat_ngram_size", "exponential_decay_length_penalty", "sequence_bias", "forced_decoder_ids"),
+    *("force_words_ids", "constraints", "stop_strings", "max_time", "token_healing", "watermarking_config"),
+    *("penalty_alpha", "dola_layers"),
+)
+_OFF_AT_1 = ("encoder_repetition_penalty", "guidance_scale", "num_beam_groups")
+_UNSUPPORTED = dict.fromkeys(_OFF_AT_0, 0) | dict.fromkeys(_OFF_AT_1, 1)
 _UNSUPPORTED_WITH_PROMPTS = {"min_length": 0, "forced_bos_token_id": None}
+# Tensors that no output depends on: constants that old releases saved, and the heads of other tasks.
+_REDUNDANT = (
+    r"final_logits_bias|.*\.(version|_float_tensor|embed_positions\.weights|attn\.(masked_)?bias)"
+    r"|.*EncDecAttention\.relative_attention_bias\.weight|(classification|multiple_choice|v)_head\..*"
+)
 
 
-def check_family(model_type: object, name: str | Path) -> None:
-    if str(model_type) not in FAMILIES:
+def check_config(config: dict[str, Any], name: str | Path) -> None:
+    """Refuse what the config alone rules out, before any weights are fetched."""
+    if str(config.get("model_type")) not in FAMILIES:
         raise SpecDecError(
-            f"{name} is a model of type {model_type!r}, which specdec does not support. "
+            f"{name} is a model of type {config.get('model_type')!r}, which specdec does not support. "
             f"Use one of: {', '.join(FAMILIES)}, or a model that specdec trained."
         )
-
-
-def weight_file(folder: Path) -> Path:
-    return folder / next((name for name in WEIGHT_FILES if (folder / name).exists()), WEIGHT_FILES[0])
+    if config.get("quantization_config"):
+        raise SpecDecError(f'{name} is quantised (quantization_config). Load the original, with precision="int8".')
+    if config.get("pruned_heads") or config.get("is_causal") is False:
+        raise SpecDecError(f"{name} has pruned_heads or is_causal=false, which specdec does not implement.")
 
 
 def shards(folder: Path) -> list[str]:
-    """The names of the files that hold the weights: those that an index lists, or the only one."""
-    file = weight_file(folder)
+    """The names of the files that hold a model's weights, or else an adapter's: an index's list, or the only one."""
+    file = first_present(folder, WEIGHT_FILES + lora.WEIGHT_FILES)
     if file.suffix != ".json":
         return [file.name]
     places = read_json(file).get("weight_map")
@@ -73,29 +86,36 @@ def shards(folder: Path) -> list[str]:
     return sorted({Path(str(shard)).name for shard in places.values()})
 
 
-def read_huggingface(folder: Path) -> Checkpoint:
+def read_huggingface(folder: Path, adapter: Path | None = None) -> Checkpoint:
+    """The model in `folder`, with the LoRA `adapter` merged into it."""
     config = read_json(folder / "config.json")
-    check_family(config.get("model_type"), folder)
-    architecture, take = _convert(folder, config, _read_shards(folder))
-    try:
-        generation = _generation(folder, config, architecture.prompted)
-    except (TypeError, LookupError) as error:
-        raise SpecDecError(f"The generation config in {folder} is damaged ({error}). Restore it.") from error
-    return Checkpoint(assemble(architecture, take.ours, folder), generation, folder, config.get("pad_token_id"))
+    check_config(config, folder)
+    architecture, take = _convert(folder, config, _read_shards(folder), adapter)
+    files = [path / "generation_config.json" for path in (adapter, folder) if path]
+    # Older checkpoints keep these options in config.json.
+    options = _given(next(map(read_json, filter(Path.exists, files)), config))
+    with converting(folder):
+        generation = _generation(options, _given(config) | options, architecture.prompted)
+    pad = options.get("pad_token_id", config.get("pad_token_id"))
+    return Checkpoint(assemble(architecture, take.ours, folder), generation, adapter or folder, pad)
 
 
 def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_files: Iterable[Path]) -> None:
     """Write `network`, which was fine-tuned from the checkpoint in `base`, so that `transformers` opens it."""
-    config = read_json(base / "config.json")
-    check_family(config.get("model_type"), base)
-    original = _read_shards(base)
+    if (base / lora.CONFIG).exists():
+        raise SpecDecError(f"{base} is an adapter, which gives no layout to write. Use export.format=specdec.")
+    config, original = read_json(base / "config.json"), _read_shards(base)
+    check_config(config, base)
     architecture, take = _convert(base, config, original)
     ours = network.architecture
     if ours != replace(architecture, dropout=ours.dropout, embedding_dropout=ours.embedding_dropout):
         raise SpecDecError(f"This model does not have the shape of {base}. Name the checkpoint that it started from.")
     tuned = take.give_back(network.state_dict())
     # Each is copied, since safetensors refuses tensors that share memory.
-    weights = {name: tuned[_bare(name)].to("cpu", torch.float32, copy=True).contiguous() for name in original}
+    weights = {
+        WRAPPERS.sub("", name): tuned[bare_name(name)].to("cpu", torch.float32, copy=True).contiguous()
+        for name in original
+    }
     config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
     with replacing(folder) as temporary:
         temporary.mkdir()
@@ -106,49 +126,42 @@ def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_file
 
 
 def _read_shards(folder: Path) -> dict[str, Tensor]:
-    weights: dict[str, Tensor] = {}
-    for shard in shards(folder):
-        weights |= read_weights(folder / shard)
-    return weights
+    return {name: weight for shard in shards(folder) for name, weight in read_weights(folder / shard).items()}
 
 
-def _convert(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> tuple[Architecture, Renamer]:
-    try:
-        return FAMILIES[config["model_type"]](config, {_bare(name): weight for name, weight in weights.items()})
-    except KeyError as error:
-        raise SpecDecError(
-            f"The checkpoint in {folder} lacks {error}. Use a whole model, with its own config."
-        ) from error
-    except (TypeError, ValueError, AttributeError, RuntimeError, SpecDecError) as error:
-        raise SpecDecError(
-            f"Cannot use the checkpoint in {folder} ({error}). Restore it, or choose another."
-        ) from error
+def _convert(
+    folder: Path, config: dict[str, Any], saved: dict[str, Tensor], adapter: Path | None = None
+) -> tuple[Architecture, Renamer]:
+    config, weights = _given(config), {bare_name(name): weight for name, weight in saved.items()}
+    with converting(folder):
+        if len(weights) < len(saved):
+            raise ValueError("it holds a weight twice, under different prefixes such as module. or model.")
+        tie_embeddings(config, weights)
+    with converting(adapter or folder):
+        if adapter:
+            lora.merge(adapter, config, weights)
+        architecture, take = FAMILIES[config["model_type"]](config, weights)
+        take.refuse_others(_REDUNDANT)
+    return architecture, take
 
 
-def _bare(name: str) -> str:
-    """A model that was saved with its output layer has its other weights under `model`."""
-    return name.removeprefix("model.")
+def _given(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
 
 
-def _generation(folder: Path, config: dict[str, Any], prompted: bool) -> GenerationConfig:
-    file = folder / "generation_config.json"
-    # Older checkpoints keep these options in config.json.
-    options = {key: value for key, value in (read_json(file) if file.exists() else config).items() if value is not None}
+def _generation(options: dict[str, Any], tokens: dict[str, Any], prompted: bool) -> GenerationConfig:
+    if options.get("force_bos_token_to_be_generated"):  # the older way to say it
+        options = options | {"forced_bos_token_id": tokens["bos_token_id"]}
     for key, off in (_UNSUPPORTED | _UNSUPPORTED_WITH_PROMPTS if prompted else _UNSUPPORTED).items():
-        if options.get(key, off) not in (off, []):
-            raise SpecDecError(
-                f"The generation config in {folder} sets {key}, which specdec does not implement. "
-                "Remove it from a copy of the checkpoint to decode without it."
-            )
+        if options.get(key, off) not in (off, [], {}):
+            raise ValueError(f"its generation config sets {key}, which is not implemented: remove that from a copy")
     defaults = {key: options[key] for key in DEFAULTS if key in options}
     for bound in ("max", "min"):
         if options.get(f"{bound}_length") and not prompted:  # these count the start token
             defaults.setdefault(f"{bound}_new_tokens", options[f"{bound}_length"] - 1)
-
-    tokens = {key: value for key, value in config.items() if value is not None} | options
     starts = [tokens[key] for key in ("decoder_start_token_id", "bos_token_id", "pad_token_id") if key in tokens]
     if not starts:
-        raise SpecDecError(f"The config in {folder} has no decoder_start_token_id. Add it.")
+        raise KeyError("decoder_start_token_id")
     eos = _as_list(tokens.get("eos_token_id", []))
     banned = [words for words in options.get("bad_words_ids", []) if len(words) > 1 or words[0] not in eos]
     return GenerationConfig(

@@ -1,11 +1,15 @@
 """From a model's name to its files: a folder, a fairseq file, or a name on the Hugging Face Hub."""
 
+import os
 import re
 from pathlib import Path
 
+from specdec.checks import check_value
 from specdec.errors import SpecDecError
-from specdec.models.io import fairseq, hub
-from specdec.models.io.huggingface import shards
+from specdec.models.io import fairseq, hub, lora
+from specdec.models.io.huggingface import WEIGHT_FILES, shards
+from specdec.models.io.lightning import as_folder
+from specdec.storage.records import read_json
 
 
 def locate(name: str | Path, revision: str | None = None) -> Path:
@@ -15,8 +19,7 @@ def locate(name: str | Path, revision: str | None = None) -> Path:
     """
     if not (isinstance(name, str | Path) and name):
         raise SpecDecError(f"{name!r:.60} does not name a model. Give a folder, a .pt file or a Hugging Face name.")
-    if not (revision is None or (isinstance(revision, str) and revision)):
-        raise SpecDecError(f"revision is {revision!r:.60}. Give a branch, a tag or a commit, as a string.")
+    check_value("revision", revision, str | None)
     try:
         path = _on_disk(Path(name).expanduser())
     except (OSError, RuntimeError) as error:
@@ -25,7 +28,11 @@ def locate(name: str | Path, revision: str | None = None) -> Path:
         if revision is not None:
             raise SpecDecError(f"{name} is on this disk, and revision={revision!r} is for the Hub. Leave it out.")
         return path
-    if isinstance(name, Path) or name.endswith(".pt") or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
+    if (
+        isinstance(name, Path)
+        or name.endswith((".pt", ".ckpt"))
+        or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
+    ):
         raise SpecDecError(f"The model {name} does not exist. Check the path.")
     return hub.download(name, revision)
 
@@ -34,20 +41,40 @@ def _on_disk(path: Path) -> Path | None:
     if path.is_file():
         if path.suffix in (".json", ".safetensors", ".bin"):
             raise SpecDecError(f"{path} is only a part of a model. Give the folder that holds its config.json.")
-        return path
+        return as_folder(path) if path.suffix == ".ckpt" else path
     if not path.is_dir():
         return None
-    if not (path / "config.json").is_file():
-        near = [*path.glob("model"), *sorted(path.glob("*.pt"))]
+    if not _is_model_folder(path):
+        # A Trainer's checkpoint-1000 comes before its checkpoint-500.
+        inside = sorted(
+            filter(_is_model_folder, path.glob("[!.]*")), key=lambda one: (len(one.name), one), reverse=True
+        )
+        near = [*inside, *path.glob("last.ckpt"), *sorted(path.glob("*.pt"))]
         hint = f"Did you mean {' or '.join(map(str, near[:3]))}?" if near else "Check the path."
         raise SpecDecError(f"{path} has no config.json, so it is not a model folder. {hint}")
     return path
 
 
+def _is_model_folder(path: Path) -> bool:
+    return any(os.path.isfile(path / name) for name in ("config.json", lora.CONFIG))  # noqa: PTH113 (never raises)
+
+
+def locate_base(folder: Path) -> Path:
+    """Where the whole model is: in `folder`, unless that holds only an adapter for another."""
+    if not (folder / lora.CONFIG).exists() or any((folder / name).exists() for name in WEIGHT_FILES):
+        return folder
+    config = read_json(folder / lora.CONFIG)
+    try:
+        return locate(config.get("base_model_name_or_path") or "", config.get("revision"))
+    except SpecDecError as error:
+        raise SpecDecError(f"Cannot find the base_model_name_or_path in {folder / lora.CONFIG}. {error}") from error
+
+
 def model_files(name: str | Path) -> list[Path]:
-    """The files that make the model `name` what it is."""
+    """The files that make the model `name` what it is: for an adapter, its base's and its own."""
     path = locate(name)
     if path.is_file():
         return [path, *fairseq.beside(path, *fairseq.DICTIONARIES, *fairseq.CODES, *fairseq.GPT2_FILES)]
-    files = ["config.json", *hub.SIDE_FILES, *shards(path)]
-    return [path / file for file in files if (path / file).exists()]
+    folders = dict.fromkeys([locate_base(path), path])
+    files = (folder / file for folder in folders for file in ("config.json", *hub.SIDE_FILES, *shards(folder)))
+    return list(filter(Path.exists, files))

@@ -85,12 +85,9 @@ def _globals(file: Path) -> set[str]:
             with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as view:  # a garbled length allocates nothing
                 return {name for _ in range(_LEGACY_PICKLES) for name in _next_globals(view)}
         with zipfile.ZipFile(stream) as archive:
-            for member in archive.infolist():  # reading checks the sums, which PyTorch does not
-                if member.file_size and member.external_attr & _FOLDER_BIT:
-                    raise ValueError("PyTorch would take this entry for a folder, and leave its tensor unfilled")
-                with archive.open(member) as content:
-                    while content.read(1 << 22):
-                        pass
+            # PyTorch checks no sums, and leaves a tensor unfilled if its entry is marked as a folder.
+            if archive.testzip() or any(one.file_size and one.external_attr & _FOLDER_BIT for one in archive.filelist):
+                raise ValueError("an entry is damaged")
             [main] = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             return _next_globals(io.BytesIO(archive.read(main)))
 

@@ -30,16 +30,15 @@ def holds_state_drafter(path: Path) -> bool:
     return model_type(path) == MODEL_TYPE
 
 
+def state_config(network: StateReader, verifier: Transformer, name: str, provenance: dict[str, Any]) -> dict[str, Any]:
+    reads = {"name": name, "fingerprint": fingerprint(verifier)}
+    return {"model_type": MODEL_TYPE, "shape": asdict(network.shape), "verifier": reads, "provenance": provenance}
+
+
 def write_state_drafter(
-    folder: Path, network: StateReader, verifier: Transformer, verifier_name: str, provenance: dict[str, Any]
+    folder: Path, network: StateReader, verifier: Transformer, name: str, provenance: dict[str, Any]
 ) -> None:
-    config = {
-        "model_type": MODEL_TYPE,
-        "shape": asdict(network.shape),
-        "verifier": {"name": verifier_name, "fingerprint": fingerprint(verifier)},
-        "provenance": provenance,
-    }
-    write_model(folder, config, FORMAT_VERSION, network.own_weights())
+    write_model(folder, state_config(network, verifier, name, provenance), FORMAT_VERSION, network.own_weights())
 
 
 def read_state_drafter(folder: Path, verifier: Transformer) -> StateStepper | BlockwiseHeads:

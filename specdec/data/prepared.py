@@ -18,7 +18,7 @@ from specdec.data.formats.binarised import Binarised
 from specdec.data.parallel import parallel_map
 from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, Tokenizer, learn_sentencepiece
 from specdec.errors import SpecDecError
-from specdec.storage.cache import cached
+from specdec.storage.cache import cache_root, cached, digest
 from specdec.storage.records import read_record, write_record
 
 log = logging.getLogger(__name__)
@@ -61,19 +61,45 @@ class Prepared:
 
 
 def joint_vocabulary(split: Split, size: int) -> SentencePiece:
-    """One SentencePiece model for both sides of `split`, from the cache or learned now."""
+    """One SentencePiece model for both sides of `split`, from the cache or learned now. It keeps text as it is.
 
+    If the cache has only release 1.0.0's, which normalises text, that one is used: a model may depend on it.
+    """
+    kept, normalising = (cache_root() / "vocabulary" / digest(_key(split, size, old)) for old in (False, True))
+    normalises = normalising.is_dir() and not kept.is_dir()
+    if normalises:
+        log.warning("The cached vocabulary normalises text (m² to m2). For a new model, delete %s.", normalising)
+    return _vocabulary(split, size, normalises)
+
+
+def run_vocabulary(split: Split, size: int, began_with: str | None) -> SentencePiece:
+    """The joint vocabulary of a training run. `began_with` is the digest of its files, if the run is resumed."""
+    vocabulary = _vocabulary(split, size, normalises=False)
+    return vocabulary if began_with in (None, digest(vocabulary.files)) else _vocabulary(split, size, normalises=True)
+
+
+def _key(split: Split, size: int, normalises: bool) -> list[object]:
+    return [FORMAT_VERSION, split.files, split.sides, size, *split.options(), *([] if normalises else ["lossless"])]
+
+
+def _vocabulary(split: Split, size: int, normalises: bool) -> SentencePiece:
     def learn(folder: Path) -> None:
         sample, count = _sample(split.pairs(), VOCABULARY_TEXT)
-        if not any(map(any, sample)):
+        characters = set[str]().union(*chain.from_iterable(sample))
+        if not characters:
             raise SpecDecError(f"There is no text in {split.files[0]}. Check data.train.")
         log.info("Learning a vocabulary from %s of %s pairs", f"{len(sample):,}", f"{count:,}")
+        lossless = {
+            "normalization_rule_name": "identity",
+            "remove_extra_whitespaces": False,
+            "byte_fallback": size >= 256 + 4 * len(characters),  # for unseen characters, if that leaves room for words
+        }
         sample.reverse()  # and popped, so that each pair is freed as SentencePiece takes its copy
         texts = chain.from_iterable(sample.pop() for _ in range(len(sample)))
-        learn_sentencepiece(texts, size, folder / SENTENCEPIECE_FILE)
+        learn_sentencepiece(texts, size, folder / SENTENCEPIECE_FILE, **({} if normalises else lossless))
         write_record(folder / "vocabulary.json", {}, FORMAT_VERSION, [folder / SENTENCEPIECE_FILE])
 
-    return read_vocabulary(cached("vocabulary", [FORMAT_VERSION, split.files, split.sides, size], learn))
+    return read_vocabulary(cached("vocabulary", _key(split, size, normalises), learn))
 
 
 def read_vocabulary(folder: Path) -> SentencePiece:
@@ -125,6 +151,7 @@ def prepare(
 
     name = split.files[0].name  # it can give the order of a table's columns
     ingredients = [FORMAT_VERSION, split.files, name, split.sides, tokenizer.files, max_length, truncate, prefix]
+    ingredients += split.options()
     prepared = Prepared(cached("prepared", ingredients, build))
     notes = [f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items()]
     if prepared.truncated:

@@ -1,4 +1,5 @@
 import logging
+import shutil
 from typing import ClassVar
 
 import pytest
@@ -6,10 +7,12 @@ import pytest
 from specdec.data import prepared
 from specdec.data.corpora.corpus import find_split
 from specdec.data.corpora.toy import toy_root
-from specdec.data.prepared import Prepared, joint_vocabulary, prepare, write_prepared
+from specdec.data.prepared import Prepared, joint_vocabulary, prepare, run_vocabulary, write_prepared
 from specdec.data.recombination import InMemory, recombine
+from specdec.data.tokenizers import learn_sentencepiece
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
+from specdec.storage.cache import digest
 from tests.data import writers
 from tests.data.writers import PAIRS
 
@@ -120,3 +123,26 @@ def test_recombined_sources_join_two_sentences_at_a_token_they_share(tmp_path):
     assert made == {(first, 9, last, 2) for first in (4, 6) for last in (5, 7)}
     in_memory = InMemory(iter([[4, 9, 5, 2], [6, 9, 7, 2]]))
     assert list(recombine(in_memory, 20, seed=0)) == list(recombine(Prepared(tmp_path).source, 20, seed=0))
+
+
+ODD_TEXT = " 10⁶ ﬁne cells  in 25\xa0m² … Ａ "
+
+
+@pytest.mark.parametrize(("size", "unseen"), [(60, ""), (500, "日本\t😀")])
+def test_a_learned_vocabulary_keeps_the_text(tmp_path, size, unseen):
+    tokenizer = joint_vocabulary(split_of(tmp_path, [(f"a{ODD_TEXT}{n}", f"b {n}") for n in range(30)]), size)
+    assert tokenizer.decode(tokenizer.encode([ODD_TEXT + unseen])[0]) == ODD_TEXT + unseen
+
+
+def test_a_run_that_began_with_a_normalising_vocabulary_keeps_it(tmp_path, caplog):
+    split = split_of(tmp_path, [(f"a{ODD_TEXT}{n}", f"b {n}") for n in range(30)])
+    learn_sentencepiece((text for pair in split.pairs() for text in pair), 60, tmp_path / "released.model")
+    released = digest([tmp_path / "released.model"])
+    assert digest(run_vocabulary(split, 60, released).files) == released
+    new = run_vocabulary(split, 60, None)
+    assert digest(new.files) != released
+    assert run_vocabulary(split, 60, digest(new.files)).files == joint_vocabulary(split, 60).files == new.files
+
+    shutil.rmtree(new.file.parent)  # which leaves the cache as release 1.0.0 did
+    assert digest(joint_vocabulary(split, 60).files) == released
+    assert "normalises text" in caplog.text

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import runpy
 import signal
+import socket
 import sys
 from contextlib import contextmanager, suppress
 from multiprocessing import forkserver
@@ -61,6 +62,11 @@ def started(folder, *arguments, **environment):
             yield child
         finally:
             child.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
 
 
 class Forked:

@@ -62,17 +62,8 @@ def main() -> None:
                 print(f"specdec {__version__}")
                 return
             sys.argv = [typed[0], *line.for_hydra()]
-            try:
+            with sweep.concluding():
                 hydra.main(str(CONF), "config", version_base="1.3")(run)()
-                if sweep.search and sweep.folder:
-                    sweep.search.report_best(sweep.folder)
-            except ValueError as error:
-                if "No trials are completed" not in str(error):  # Optuna's words when every job has failed
-                    raise
-            finally:  # whatever has stopped a sweep, the jobs that finished are not lost
-                failures = sweep.summarise()
-            if failures:
-                raise SpecDecError(failures)
     finally:
         sys.argv = typed
 
@@ -103,9 +94,11 @@ class SweepStart(Callback):
             folder = self.sweep.begin(config.name, config.hydra.sweep.dir)
         except SpecDecError as error:  # Hydra would turn it into a warning, and go on
             sys.exit(str(error))
+        settled = {"dir": str(folder)} | ({"subdir": "."} if self.sweep.search else {})  # its jobs name their own
         with read_write(config.hydra):
-            config.hydra.sweep.dir = str(folder)
-            config.hydra.overrides.hydra.append(f"hydra.sweep.dir={quoted(str(folder))}")
+            for key, value in settled.items():
+                config.hydra.sweep[key] = value
+                config.hydra.overrides.hydra.append(f"hydra.sweep.{key}={quoted(value)}")
 
 
 @contextmanager

@@ -92,7 +92,7 @@ def _by_config(nodes: int, devices: int) -> Placement:
 
 
 def _below(variable: str, count: int) -> bool:
-    return os.environ.get(variable) in map(str, range(count))
+    return os.environ.get(variable) in [str(number) for number in range(count)]
 
 
 def _address(environment: "ClusterEnvironment") -> str:

@@ -1,13 +1,12 @@
 """Training on two ranks, over gloo on the loopback interface, and runs that are really killed."""
 
 import signal
-import socket
 
 import pytest
 import torch
 
 from specdec.training.drafter import DrafterModule
-from tests.forks import forked_children, started  # noqa: F401
+from tests.forks import forked_children, free_port, started  # noqa: F401
 from tests.runs import (
     DRAFTER,
     ROOT,
@@ -61,11 +60,9 @@ def test_a_run_killed_while_it_writes_a_checkpoint_ends_as_if_never_stopped(fold
 
 
 def test_a_rank_that_dies_ends_the_other_with_an_error_and_fewer_ranks_can_go_on(folder):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = str(free.getsockname()[1])
     # What srun gives each task of a job on one node.
     job = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_TASKS_PER_NODE": "2", "SLURM_NODEID": "0"}
-    job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": port, "FAULT": "kill-rank-1"}
+    job |= {"SLURM_STEP_NODELIST": "127.0.0.1", "MASTER_PORT": free_port(), "FAULT": "kill-rank-1"}
     command = (RUN, *LONGER, "output_dir=bereft")
     with (
         started(folder, *command, **job, SLURM_PROCID="0", SLURM_LOCALID="0") as first,

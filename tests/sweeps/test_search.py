@@ -58,6 +58,7 @@ def test_a_search_that_resumes_runs_no_job_twice_and_ends_as_an_unbroken_one(cap
     assert run(capsys, *search(tmp_path / "broken", 3)).error == "130"
     succeed(capsys, *search(tmp_path / "broken", 4))
     whole, broken = ([row | {"seconds": 0} for row in table(tmp_path / name)] for name in ("whole", "broken"))
+    assert len(list((tmp_path / "broken").glob("*/"))) == 4
     assert whole == broken and best(tmp_path / "broken") == best(tmp_path / "whole")
 
 
@@ -80,6 +81,13 @@ def test_any_drafters_recipe_can_be_searched_over_what_is_typed(capsys, tmp_path
 def test_a_search_in_which_every_job_fails_gives_the_causes(capsys, tmp_path, outcomes):
     outcomes += [SpecDecError("A fault.")]
     assert run(capsys, *search(tmp_path, 1)).error == "1 of 1 jobs failed:\n  job 0: A fault."
+    outcomes += [math.inf]
+    assert f"No job gave a finite {OBJECTIVE}" in run(capsys, *search(tmp_path, 1)).error
+
+
+def test_a_search_is_refused_on_ranks_that_would_each_choose_their_own_values(capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert "A search runs once" in run(capsys, *search(tmp_path, 1)).error
 
 
 def test_an_unknown_objective_ends_the_sweep_and_its_job_is_not_lost(capsys, tmp_path, outcomes):

@@ -3,7 +3,8 @@
 import logging
 import os
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
@@ -57,6 +58,23 @@ class Sweep:
     def jobs(self) -> list[Job]:
         found = (_read_job(folder) for folder in self.folder.glob("*/")) if self.folder else ()
         return sorted((job for job in found if job and job.sweep == self.name), key=lambda job: job.number)
+
+    @contextmanager
+    def concluding(self) -> Iterator[None]:
+        """End with the summary, whatever has stopped the sweep, and with an error if any job has failed."""
+        fruitless = None
+        try:
+            yield
+            if self.search and self.folder:
+                self.search.report_best(self.folder)
+        except ValueError as error:
+            if not (self.search and "No trials are completed" in str(error)):  # Optuna's words
+                raise
+            fruitless = f"No job gave a finite {self.search.objective}, so the search has no result."
+        finally:
+            failures = self.summarise()
+        if failures or fruitless:
+            raise SpecDecError(failures or fruitless)
 
     def summarise(self) -> str | None:
         """Print and write the tables and the plot, if any job has run. Returns an account of those that failed."""

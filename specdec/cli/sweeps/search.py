@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +30,11 @@ class Search:
             return None
         if not config.objective:
             raise SpecDecError("This sweeper needs a figure to optimise, as in objective=valid/tokens_per_round.")
+        if _is_a_rank(config.trainer.get("num_nodes")):  # only the first has figures, so each would go its own way
+            raise SpecDecError(
+                "A search runs once, not on every rank. Start it alone, and give its jobs ranks with trainer.devices "
+                "or with hydra/launcher=slurm."
+            )
         logging.getLogger("hydra_plugins").setLevel(logging.ERROR)  # it would blame a failed job for returning None
         typed = OverridesParser.create().parse_overrides(list(config.hydra.overrides.task))
         return cls(config.objective, frozenset(one.key_or_group for one in typed if not one.is_sweep_override()))
@@ -41,6 +47,13 @@ class Search:
         """Hydra's sweepers write it down, and tell it to a log that is off."""
         if (file := folder / "optimization_results.yaml").exists():
             log.info("The best %s, from %s:\n%s", self.objective, file, OmegaConf.to_yaml(OmegaConf.load(file)).strip())
+
+
+def _is_a_rank(nodes: int | None) -> bool:
+    from specdec.cluster.environments import Srun, Torchrun  # Lightning is slow to import
+
+    by_hand = "LOCAL_RANK" in os.environ or ("NODE_RANK" in os.environ and nodes not in (None, 1))
+    return by_hand or Torchrun.detect() or Srun.detect()
 
 
 def objective_value(objective: str, figures: dict[str, float]) -> float | None:

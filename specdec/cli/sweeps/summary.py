@@ -41,7 +41,7 @@ def summarise(jobs: list[Job], folder: Path, search: Search | None = None) -> No
     asked = {_value(job, "objective") for job in jobs} | {search and search.objective}
     names = dict.fromkeys(name for job in jobs for name in job.figures)
     figures = [name for name in names if name in asked or not _BY_POSITION.search(name)]
-    _job_table(jobs, keys, figures).publish(folder / "sweep")
+    _job_table(jobs, keys, figures, search is not None).publish(folder / "sweep")
 
     done, others = [job for job in jobs if not job.error], [key for key in keys if key not in _SEEDS]
     if done and others != keys and not search:
@@ -59,11 +59,15 @@ def summarise(jobs: list[Job], folder: Path, search: Search | None = None) -> No
     log.info("The tables%s and each job's folder are in %s", ", the plot" if done else "", folder)
 
 
-def _job_table(jobs: list[Job], keys: list[str], figures: list[str]) -> Table:
+def _job_table(jobs: list[Job], keys: list[str], figures: list[str], searched: bool) -> Table:
+    def shown(value: str) -> Cell:
+        """A sweeper draws numbers of 17 digits."""
+        return Number(float(value), "{:.3g}") if searched and "." in value and _is_number(value) else value
+
     rows: list[list[Cell]] = [
         [
             str(job.number),
-            *(_value(job, key) for key in keys),
+            *(shown(_value(job, key)) for key in keys),
             *(Number(job.figures[name]) if name in job.figures else "" for name in figures),
             "" if job.seconds is None else Number(job.seconds, "{:.0f}"),
             "stopped" if job.seconds is None else "failed" if job.error else "done",

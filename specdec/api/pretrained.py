@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import huggingface_hub
+import huggingface_hub as hub
 
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.data.tokenizers.dictionary import PAD, read_dictionary
@@ -119,9 +119,12 @@ def _gpt2_files(file: Path) -> tuple[Path, Path]:
         encoder, merges = (file.with_name(name) for name in fairseq.GPT2_FILES)
         return encoder, merges
     try:
-        encoder, merges = (Path(huggingface_hub.hf_hub_download(_GPT2, name)) for name in ("vocab.json", "merges.txt"))
+        encoder, merges = (
+            Path(hub.try_to_load_from_cache(_GPT2, name) or hub.hf_hub_download(_GPT2, name))
+            for name in ("vocab.json", "merges.txt")
+        )
         return encoder, merges
-    except Exception as error:
+    except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         raise SpecDecError(
             f"{file.name} needs GPT-2's BPE, and it could not be downloaded from {_GPT2}. "
             f"Put {' and '.join(fairseq.GPT2_FILES)} in {file.parent}."

@@ -11,6 +11,7 @@ import time
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants, hf_hub_download
 
 import specdec
@@ -20,6 +21,7 @@ from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.io.folder import write_folder
 from specdec.models.io.locating import locate
+from specdec.storage.cache import cached
 from tests import tiny
 from tests.damage import TRIALS, damaged, garbled
 
@@ -36,8 +38,14 @@ def ours(folder, words=None, **options):
 
 
 def theirs(folder):
-    tiny.huggingface_model("bart").save_pretrained(folder, max_shard_size="60KB")
-    return folder
+    return shutil.copytree(cached("test-bart", "", save_bart), folder, dirs_exist_ok=True)
+
+
+def save_bart(folder):
+    config = tiny.FAMILIES["bart"]()
+    config.encoder_layers = config.decoder_layers = 1
+    model = tiny.scramble(transformers.BartForConditionalGeneration(config), seed=0)
+    model.save_pretrained(folder, max_shard_size="40KB")
 
 
 def edit(file, **changes):
@@ -312,3 +320,10 @@ def test_an_adapter_on_the_hub_is_merged_and_then_needs_no_network(mirror, tmp_p
     unplug()
     before, after = (read_model(one).checkpoint.network.decoder.layers[0].feed_forward.output for one in (base, NAME))
     torch.testing.assert_close(after.weight, before.weight + 2)
+
+
+def test_a_busy_hub_is_not_waited_for_if_the_cache_will_do(mirror, monkeypatch):
+    fill_cache(mirror)
+    monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("it waits to try again"))
+    mirror.busy = 100
+    assert read_model(NAME)

@@ -22,6 +22,7 @@ from specdec.models.transformer import Transformer
 
 Network = Transformer | SpecDrafter
 Tokens = list[Whole]
+Setting = Annotated[str, one_of("setting", DEFAULTS)]
 Phrase = Annotated[Tokens, Check(bool, "a list of one token id or more")]
 
 
@@ -60,9 +61,7 @@ class Checkpoint:
                 check_fields(config, "the generation config's ")
                 written = [config.start, config.forced_first or 0, *config.eos, *config.forced_last]
                 check_value("the special tokens", [*written, *config.languages.values()], list[token])
-                check_value(
-                    "the defaults", [*config.defaults.keys()], list[Annotated[str, one_of("setting", DEFAULTS)]]
-                )
+                check_value("the defaults", list(config.defaults.keys()), list[Setting])
 
 
 @contextmanager

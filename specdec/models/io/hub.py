@@ -22,6 +22,7 @@ SIDE_FILES = (  # a model has some of these
     *("vocab.json", "target_vocab.json", "merges.txt"),
     *("dictionary.json", "dict.txt", "bpe.codes", "encoder.json", "vocab.bpe"),
 )
+_CONFIGS = ("config.json", lora.CONFIG)
 _TIMEOUT = 3  # seconds to wait for the Hub when the cache could do without it
 
 
@@ -31,10 +32,13 @@ def download(name: str, revision: str | None = None) -> Path:
     try:
         if (cached := _cached(name, revision)) and _is_complete(cached):
             return cached
-        # With no network this fails at once, where a download would keep trying.
-        with suppress(hub.errors.HfHubHTTPError):
-            url = hub.hf_hub_url(name, "config.json", revision=revision)
-            hub.get_hf_file_metadata(url, timeout=_TIMEOUT if cached else hub.constants.HF_HUB_ETAG_TIMEOUT)
+        # One request fails at once, where a download would keep trying.
+        if cached:
+            url = hub.hf_hub_url(name, first_present(cached, _CONFIGS).name, revision=revision)
+            hub.get_hf_file_metadata(url, timeout=_TIMEOUT)
+        else:
+            with suppress(hub.errors.HfHubHTTPError):  # the download waits out a rate limit, and reports the rest
+                hub.get_hf_file_metadata(hub.hf_hub_url(name, "config.json"), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
         return _download(name, revision)
     except Exception as error:  # the client raises its own errors, its HTTP library's and the system's
         if cached:  # another library filled the cache, perhaps with less than we read, and no more is to be had
@@ -48,7 +52,7 @@ def download(name: str, revision: str | None = None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    config = _fetch(name, revision, ["config.json", lora.CONFIG])
+    config = _fetch(name, revision, _CONFIGS)
     if config is None:
         raise ValueError(f"HTTP 404: revision {revision or 'main'} has no config.json")
     folder, commit = config.parent, config.parent.name
@@ -81,7 +85,7 @@ def _fetch(name: str, revision: str | None, files: Iterable[str]) -> Path | None
 
 def _cached(name: str, revision: str | None) -> Path | None:
     """The model's folder, if the cache holds its config and all its weights."""
-    configs = (hub.try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", lora.CONFIG))
+    configs = (hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
     folder = next((Path(config).parent for config in configs if isinstance(config, str)), None)
     return folder if folder and all((folder / file).exists() for file in shards(folder)) else None
 

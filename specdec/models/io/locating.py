@@ -11,6 +11,8 @@ from specdec.models.io.huggingface import WEIGHT_FILES, shards
 from specdec.models.io.lightning import as_folder
 from specdec.storage.records import read_json
 
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
+
 
 def locate(name: str | Path, revision: str | None = None) -> Path:
     """The folder or fairseq file that holds the model `name`, downloaded first if it is a Hub name.
@@ -28,11 +30,7 @@ def locate(name: str | Path, revision: str | None = None) -> Path:
         if revision is not None:
             raise SpecDecError(f"{name} is on this disk, and revision={revision!r} is for the Hub. Leave it out.")
         return path
-    if (
-        isinstance(name, Path)
-        or name.endswith((".pt", ".ckpt"))
-        or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII)
-    ):
+    if isinstance(name, Path) or name.endswith((".pt", ".ckpt")) or not _HUB_NAME.fullmatch(name):
         raise SpecDecError(f"The model {name} does not exist. Check the path.")
     return hub.download(name, revision)
 
@@ -45,10 +43,8 @@ def _on_disk(path: Path) -> Path | None:
     if not path.is_dir():
         return None
     if not _is_model_folder(path):
-        # A Trainer's checkpoint-1000 comes before its checkpoint-500.
-        inside = sorted(
-            filter(_is_model_folder, path.glob("[!.]*")), key=lambda one: (len(one.name), one), reverse=True
-        )
+        inside = [one for one in path.glob("[!.]*") if _is_model_folder(one)]
+        inside.sort(key=lambda one: (len(one.name), one), reverse=True)  # checkpoint-1000 before checkpoint-500
         near = [*inside, *path.glob("last.ckpt"), *sorted(path.glob("*.pt"))]
         hint = f"Did you mean {' or '.join(map(str, near[:3]))}?" if near else "Check the path."
         raise SpecDecError(f"{path} has no config.json, so it is not a model folder. {hint}")

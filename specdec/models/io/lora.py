@@ -47,7 +47,7 @@ def merge(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> N
         name = f"{bare_name(module)}.weight"
         weights[name] = _updated(weights[name], parts, module.removeprefix("base_model.model."), options)
 
-    if missing := _lacking_updates(options, weights, set(map(bare_name, updates))) if updates else ["every module"]:
+    if missing := _lacking_updates(options, weights, set(map(bare_name, updates))):
         raise KeyError(f"lora_A of {missing[0]}")
     config["vocab_size"] = size = len(weights[OUTPUT])
     if (bias := weights.get("final_logits_bias")) is not None:
@@ -58,7 +58,7 @@ def _lacking_updates(options: dict[str, Any], weights: dict[str, Tensor], update
     """The targets that have no update, where the options list them plainly. `peft` may pass over a tied embedding."""
     targets, exempt = options.get("target_modules"), ["embed_tokens", *(options.get("modules_to_save") or [])]
     if not isinstance(targets, list) or any(map(options.get, ("exclude_modules", "layers_to_transform"))):
-        return []
+        return [] if updated else ["every module"]
     return [name for name in weights if _within(name, targets) and not _within(name, [*exempt, *updated])]
 
 

@@ -19,12 +19,14 @@ from unittest.mock import patch
 
 import pytest
 
-# On import it closes all logging handlers. Within a test, the one of rouge-score would take a captured stream with it.
-from submitit.local import local
-
 from specdec.cli.sweeps import process
 from specdec.cluster import launch
 from tests.runs import LOOPBACK
+
+try:  # On import it closes all logging handlers. Within a test, rouge-score's would take a captured stream with it.
+    from submitit.local import local
+except ImportError:  # as where the wheel is checked, with no extras
+    local = SimpleNamespace(subprocess=None)
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(

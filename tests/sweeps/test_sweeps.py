@@ -5,6 +5,7 @@ import time
 from dataclasses import replace
 
 import pytest
+from hydra.plugins.sweeper import Sweeper
 
 from specdec import cli
 from specdec.cli.sweeps import jobs
@@ -25,6 +26,7 @@ def table(folder, name="sweep"):
 def configs(monkeypatch):
     """The config of each job, which is not run."""
     seen = []
+    monkeypatch.setattr(Sweeper, "validate_batch_is_legal", lambda *_: None)  # it composes every config a second time
     monkeypatch.setattr(jobs, "run_apart", lambda config, _: seen.append(config) or {"number": len(seen)})
     return seen
 

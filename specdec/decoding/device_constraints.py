@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from specdec.decoding.constraints import Constraints
+from specdec.decoding.logits_processors import Constraints
 from specdec.decoding.request import UNREAD, Draft, Request
 from specdec.models.devices import upload, upload_rows
 

@@ -8,20 +8,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from specdec.decoding.auto import AutoBlocks
 from specdec.decoding.beam import run_beams
 from specdec.decoding.blocks import Blocks, FixedBlocks
-from specdec.decoding.constraints import Constraints
-from specdec.decoding.costs import PassCost
+from specdec.decoding.draft_length.auto import AutoBlocks
+from specdec.decoding.draft_length.costs import PassCost
+from specdec.decoding.draft_length.experience import Experience
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.spec import BlockDrafter
-from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
+from specdec.decoding.logits_processors import Constraints
 from specdec.decoding.loop import keeping_states, run_rounds, run_unverified
 from specdec.decoding.request import Request
-from specdec.decoding.rules import OnDevice, Relaxed, Rule, Strict
-from specdec.decoding.sampling import Sampling
+from specdec.decoding.rules.greedy import OnDevice, Relaxed, Rule, Strict
+from specdec.decoding.rules.sampling import Sampling
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.devices import full_precision

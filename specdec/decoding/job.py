@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
+from specdec.decoding.logits_processors import Constraints
 from specdec.decoding.request import Draft, Request
-from specdec.decoding.rules import Rule, Strict
+from specdec.decoding.rules.greedy import Rule, Strict
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ import types
 
 import pytest
 
-from specdec.decoding import auto
-from specdec.decoding.costs import PassCost
+from specdec.decoding.draft_length import auto
+from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.engine import drafter_for
 from specdec.decoding.request import Draft
 from specdec.decoding.runner import Verifier

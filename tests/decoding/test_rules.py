@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from specdec.decoding.request import Draft, Request
-from specdec.decoding.rules import Relaxed, Strict
+from specdec.decoding.rules.greedy import Relaxed, Strict
 
 SCORES = torch.tensor([0.0, -0.5, -1.0, -4.0, -math.inf]).repeat(1, 4, 1)
 

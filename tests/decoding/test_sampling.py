@@ -9,7 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.engine import drafter_for
-from specdec.decoding.sampling import Sampling, draw
+from specdec.decoding.rules.sampling import Sampling, draw
 from tests import tiny
 from tests.tiny import EOS
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from specdec.decoding.constraints import Constraints
 from specdec.decoding.device_constraints import constrain
 from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.logits_processors import Constraints
 from specdec.decoding.request import UNREAD, Draft, Request
 from specdec.decoding.settings import Settings
 from specdec.models.backends.cuda_graphs import GraphedStack, bucket

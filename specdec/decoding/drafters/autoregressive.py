@@ -1,6 +1,6 @@
 """Drafting with a small autoregressive model, one step a token."""
 
-from specdec.decoding.costs import PassCost
+from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
 from specdec.decoding.request import Draft, Request

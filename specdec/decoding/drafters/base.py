@@ -8,7 +8,7 @@ from torch import Tensor
 
 from specdec.decoding.job import Job
 from specdec.decoding.request import UNREAD, Draft, Request
-from specdec.decoding.rules import best_tokens
+from specdec.decoding.rules.greedy import best_tokens
 
 GoOn = Callable[[Draft], bool]
 

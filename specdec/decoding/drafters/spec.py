@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from specdec.decoding.costs import SOURCE_LENGTH, Pass, PassCost, blank_memory
+from specdec.decoding.draft_length.costs import SOURCE_LENGTH, Pass, PassCost, blank_memory
 from specdec.decoding.drafters.base import GoOn, draft_in_order, in_vocabulary
 from specdec.decoding.job import Job
 from specdec.decoding.request import UNREAD, Draft, Request, until_eos
-from specdec.decoding.rules import best_tokens
+from specdec.decoding.rules.greedy import best_tokens
 from specdec.decoding.runner import known, readable, seats_for
 from specdec.models.drafters.spec import SpecDrafter
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from specdec.decoding.costs import Pass, PassCost, blank, blank_memory
+from specdec.decoding.draft_length.costs import Pass, PassCost, blank, blank_memory
 from specdec.decoding.drafters.base import GoOn, draft_in_order
 from specdec.decoding.job import Job
 from specdec.decoding.request import Draft, Request, States

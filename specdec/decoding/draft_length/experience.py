@@ -1,6 +1,6 @@
 """What a decoder has learned of its drafter and its machine, kept from call to call. It steers only the speed."""
 
-from specdec.decoding.acceptance import Acceptance
+from specdec.decoding.draft_length.acceptance import Acceptance
 
 _MEMORY = 0.97  # the weight that a round's timing keeps in the next
 _DOUBT = 0.2  # the share of the measured overhead that each probe forgets

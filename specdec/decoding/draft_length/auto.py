@@ -11,12 +11,12 @@ from operator import mul
 
 import torch
 
-from specdec.decoding.costs import PassCost
+from specdec.decoding.draft_length.costs import PassCost
+from specdec.decoding.draft_length.experience import Experience
 from specdec.decoding.drafters.base import Drafter, Drafting
-from specdec.decoding.experience import Experience
 from specdec.decoding.job import Job
 from specdec.decoding.request import Draft, Request, Verdict
-from specdec.decoding.rules import Strict
+from specdec.decoding.rules.greedy import Strict
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
 _PROBE_SHARE = 0.01  # of the time, spent on trying a drafter that has not been paying

@@ -1,0 +1,1 @@
+"""Rules decide how much of a block to keep. `base.py` says what a rule must do."""

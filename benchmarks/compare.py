@@ -12,7 +12,7 @@ from benchmarks import peers
 from benchmarks.turns import repeat
 from benchmarks.workloads import Workload, log, parser_for, print_setting, run
 from specdec.errors import SpecDecError
-from specdec.evaluation.scores import bleu
+from specdec.evaluation.scorer import Scorer
 from specdec.evaluation.tables import print_table
 
 ORACLE = "transformers greedy"
@@ -69,7 +69,7 @@ def main(workload: Workload, options: argparse.Namespace) -> None:
     oracle = next((name for name in (ORACLE, "specdec float32 greedy") if name in runs), next(iter(runs)))
     assert plain.tokenizer is not None
 
-    rows = []
+    rows, scorer = [], Scorer(["bleu"], [[reference] for reference in references])
     for name, own in runs.items():
         # Like against like: the same precision, and greedy or beam search.
         rival = runs.get(
@@ -87,7 +87,7 @@ def main(workload: Workload, options: argparse.Namespace) -> None:
                 own.speed_up(alone) if alone else "",
                 str(own.same_as(runs[oracle])),
                 str(own.same_as(alone)) if alone else "",
-                f"{bleu(texts, references).values['bleu']:.2f}" if any(references) else "",
+                f"{scorer(texts)['bleu']:.2f}" if any(references) else "",
             ]
         )
     header = ["system", "ms an\nexample", "vs CTranslate2\nof its kind", "vs itself\nundrafted"]

@@ -17,7 +17,7 @@ System = Callable[[Sequence[list[int]]], list[list[int]]]
 
 def ours(decoder: Decoder, **settings: Any) -> System:
     engine = decoder.engine
-    return lambda sources: [row.tokens for row in engine.generate(sources, engine.settings(settings))]
+    return lambda sources: [request.tokens for request in engine.generate(sources, engine.settings(settings))]
 
 
 def transformers_model(name: str, device: torch.device) -> Any:

@@ -3,14 +3,24 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from specdec.errors import SpecDecError
+from specdec.errors import QueueFullError, SpecDecError
 from specdec.moved import MovedModules
 
 if TYPE_CHECKING:
-    from specdec.api.decoder import Decoder, Generation, load
+    from specdec.api.public import Decoder, Draft, Drafter, Generation, LogitsProcessor, Rule, load
 
 __version__ = "1.0.0"
-__all__ = ["Decoder", "Generation", "SpecDecError", "load"]
+__all__ = [
+    "Decoder",
+    "Draft",
+    "Drafter",
+    "Generation",
+    "LogitsProcessor",
+    "QueueFullError",
+    "Rule",
+    "SpecDecError",
+    "load",
+]
 
 sys.meta_path.insert(0, MovedModules())
 
@@ -18,7 +28,7 @@ sys.meta_path.insert(0, MovedModules())
 def __getattr__(name: str) -> Any:
     # PyTorch takes seconds to import, and the command line's help and argument errors do not need it.
     if name in __all__:
-        from specdec.api import decoder
+        from specdec.api import public
 
-        return getattr(decoder, name)
+        return getattr(public, name)
     raise AttributeError(f"module 'specdec' has no attribute {name!r}")

@@ -76,5 +76,5 @@ def _check(kind: Any) -> Check:
     if origin in (list, Sequence):
         item = _check(parts[0])
         expected = f"a list, each item {item.expected}" if item.expected and not item.choices else "a list"
-        return Check(lambda value: isinstance(value, list | tuple) and all(map(item.accepts, value)), expected)
+        return Check(lambda value: isinstance(value, list | tuple | range) and all(map(item.accepts, value)), expected)
     return _PLAIN.get(kind, _ANYTHING)

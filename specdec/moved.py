@@ -18,6 +18,7 @@ MOVED = {
     **_under("specdec.data", "specdec.data.corpora", "corpus download standard toy"),
     "specdec.data.fairseq_tokenizers": "specdec.data.tokenizers.fairseq",
     "specdec.data.lines": "specdec.data.formats.lines",
+    "specdec.decoding.row": "specdec.decoding.drafters.base",
     "specdec.models.tuning": "specdec.models.backends.selection",
     "specdec.models.spec_drafter": "specdec.models.drafters.spec",
     "specdec.models.state_drafter": "specdec.models.drafters.states",

@@ -8,6 +8,7 @@ import torch
 from specdec.errors import SpecDecError
 from specdec.models.backends.native import build
 from specdec.models.backends.selection import choose_kernels
+from tests.forks import forked_children  # noqa: F401 (a fixture for every test)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
 

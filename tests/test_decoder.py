@@ -6,10 +6,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 import transformers
 
 import specdec
-from specdec.decoding.request import Request
 from specdec.models.io.locating import locate
 from tests import commands, tiny
 
@@ -84,19 +84,15 @@ def test_a_stream_joins_to_what_generate_returns(decoder, settings):
         assert len(pieces) > 1 or "num_beams" in settings
 
 
-def test_a_stream_never_yields_half_a_character(monkeypatch):
+def test_a_stream_never_yields_half_a_character():
     decoder = specdec.load("distilbert/distilgpt2")
     text = " 橋は月曜日 🌉 isn't open , café ."
     [tokens] = decoder.tokenizer.encode([text])
 
-    def rounds(*_):
-        row = Request([], len(tokens))
-        for token in tokens:
-            row.extend([token], ())
-            yield [row]
+    def spell(logits, history):
+        return torch.nn.functional.one_hot(torch.tensor(tokens)[history.written], logits.shape[1]).float()
 
-    monkeypatch.setattr(decoder.engine, "rounds", rounds)
-    pieces = list(decoder.stream("a"))
+    pieces = list(decoder.stream("a", logits_processors=[spell], max_new_tokens=len(tokens)))
     assert "".join(pieces) == decoder.tokenizer.decode(tokens)
     assert 5 < len(pieces) < len(tokens) and "\ufffd" not in "".join(pieces)
 

@@ -1,15 +1,18 @@
 """Tiny random models of odd shapes, and the oracles that tests hold specdec against."""
 
 import random
+from unittest import mock
 
 import torch
 import transformers
 
+from specdec.api.pairing import drafter_for
+from specdec.decoding.drafters.base import Draft, Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
-from specdec.decoding.engine import Engine, drafter_for
-from specdec.decoding.request import Draft, until_eos
+from specdec.decoding.engine import Engine
+from specdec.models import devices
 from specdec.models.architecture import Architecture
 from specdec.models.drafters.states import KINDS, Shape
 from specdec.models.io.checkpoint import GenerationConfig, build
@@ -107,7 +110,20 @@ def decode(engine, sources, **settings):
 
 
 def tokens(engine, sources, **settings):
-    return [row.tokens for row in decode(engine, sources, **settings)]
+    return [request.tokens for request in decode(engine, sources, **settings)]
+
+
+def request(source, tokens=(), **settings):
+    """A request of the default verifier's, which has already written `tokens`."""
+    made = engine()
+    [one] = made.requests([source], made.settings(settings))
+    one.tokens += tokens
+    return one
+
+
+def on_device(wanted=True):
+    """Within this, the CPU is treated as a device that is slow to read from."""
+    return mock.patch.object(devices, "HOSTS", set() if wanted else {"cpu"})
 
 
 def sources(count, seed=0, longest=14, vocab=VOCAB):
@@ -139,27 +155,20 @@ def assert_greedy(verifier, source, output, expected):
         assert margin < NEAR_TIE, f"{output} and {expected} part at {at}, by a margin of {margin}"
 
 
-class Scripted:
-    """A drafter that proposes whatever `script(row)` says."""
+class Scripted(Drafter):
+    """A drafter that proposes whatever `script(request)` says."""
 
-    block_size, largest_block, reads_states = 4, 8, False
+    block_size = 4
 
     def __init__(self, script):
         self.script = script
 
-    def begin(self, job):
-        self.eos = job.eos
-        return self
-
-    def seconds(self, rows, size):
-        return 0.0
-
-    def draft(self, rows, sizes, go_on=None):
-        blocks = [until_eos(self.script(row)[:size], self.eos) for row, size in zip(rows, sizes, strict=True)]
+    def draft(self, requests, sizes, keep_drafting=None):
+        blocks = [self.script(request)[:size] for request, size in zip(requests, sizes, strict=True)]
         return Draft(blocks, [[0.9] * len(block) for block in blocks])
 
 
 def clairvoyant(sources, outputs, after=()):
     """A drafter that knows each source's output, and goes on with `after`."""
     known = {tuple(source): [*output, *after] for source, output in zip(sources, outputs, strict=True)}
-    return Scripted(lambda row: known[tuple(row.source)][len(row.tokens) :])
+    return Scripted(lambda request: known[tuple(request.source)][len(request.tokens) :])

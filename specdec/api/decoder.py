@@ -1,73 +1,145 @@
 """The public interface: `load`, and the `Decoder` that it returns. Text in, text out."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from specdec.api.futures import Submitter
 from specdec.api.pairing import DrafterName, read_drafter
 from specdec.api.pretrained import read_verifier
-from specdec.api.sources import Source, SourceReader
+from specdec.api.requests import RequestMaker
+from specdec.api.results import Generation, result
+from specdec.api.sources import Source, listed
+from specdec.checks import Count, check_value
 from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
-from specdec.decoding.engine import Engine
-from specdec.decoding.request import FinishReason, Request
+from specdec.decoding.engine import MAX_QUEUED, Engine
+from specdec.decoding.request import Request
+from specdec.decoding.scheduler import Call
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.backends.selection import choose_kernels, choose_precision, for_inference
+from specdec.models.backends.threads import release_pool, thread_count
 from specdec.models.devices import find_device
+from specdec.models.io.locating import locate
 
 log = logging.getLogger(__name__)
 
-
-@dataclass(frozen=True)
-class Generation:
-    text: str
-    token_ids: list[int]  # the new tokens, ending with EOS if one was written
-    finish_reason: FinishReason
-    rounds: int  # verifier passes
-    drafted: int  # tokens put before the verifier
-    accepted: int  # those that it kept
+_BATCHES_AHEAD = 4  # that `iterate` reads, so that one long output does not leave the other slots idle
 
 
 class Decoder:
-    """A verifier with its tokenizer and drafter. One decoder can be called from several threads."""
+    """A verifier with its tokenizer and drafter. Calls from any number of threads share its batches."""
 
-    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, kernels: str) -> None:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer | None, kernels: str, pad: int | None = None) -> None:
         self.engine, self.tokenizer = engine, tokenizer
         self.kernels = kernels  # "native", "packed", "graphs" or "plain"
-        self._sources = SourceReader(tokenizer, engine.verifier.architecture, engine.generation)
+        self.maker, self._submitter = RequestMaker(engine, tokenizer, pad), Submitter(engine)
+        self._reload: Callable[[], Decoder] | None = None
 
     def generate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
         """One `Generation` for each source, in order. A source is a string, or token ids that are used as they are."""
-        resolved = self.engine.settings(settings)
-        return [self.result(row) for row in self.engine.generate(self.encode(sources, resolved), resolved)]
+        each = self.maker.all_at_once(listed(sources, "generate"), settings)
+        self.engine.run(_flat(each))
+        return self._results(each)
+
+    def submit(self, source: Source, **settings: Any) -> Future[Generation]:
+        """Queue one source, and return at once. Cancelling the future frees its slot."""
+        [requests] = self.maker.all_at_once([source], settings)
+        return self._submitter.submit(requests, lambda: self.result(*requests))
+
+    async def agenerate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
+        """`generate`, with the event loop left free. Cancelling it frees its slots."""
+        import asyncio  # which a program that awaits this has imported, and others need not
+
+        each = await asyncio.to_thread(self.maker.all_at_once, listed(sources, "agenerate"), settings)
+        return await asyncio.wrap_future(self._submitter.submit(_flat(each), lambda: self._results(each)))
+
+    def iterate(self, sources: Iterable[Source], **settings: Any) -> Iterator[Generation]:
+        """`generate` for any amount of input: it reads a few batches ahead, and yields results in order."""
+        return self._iterate(iter(listed(sources, "iterate")), self.settings(settings))
 
     def stream(self, source: Source, **settings: Any) -> Iterator[str]:
         """Yield text as each round ends. The pieces join to the text that `generate` returns."""
-        resolved = self.engine.settings(settings)
+        [requests] = self.maker.all_at_once([source], settings)
         if self.tokenizer is None:
             raise SpecDecError("This model has no tokenizer, so it has no text to stream. Use generate.")
-        return self._stream(self.engine.rows(self.encode([source], resolved), resolved), resolved, self.tokenizer)
+        if requests[0].settings.num_return_sequences > 1:
+            raise SpecDecError("A stream is one text. Drop num_return_sequences, or use generate.")
+        return self._stream(requests[0], self.tokenizer)
 
-    def _stream(self, rows: list[Request], settings: Settings, tokenizer: Tokenizer) -> Iterator[str]:
-        sent = 0
-        for [row] in self.engine.rounds(rows, settings):
-            text = tokenizer.decode(row.tokens) if row.finish_reason else tokenizer.settled(row.tokens)
-            if len(text) > sent:
-                yield text[sent:]
-                sent = len(text)
+    def score(self, sources: Iterable[Source], targets: Iterable[Source], **settings: Any) -> list[Generation]:
+        """The verifier's `logprobs` and `score` for each target, text or token ids, as the output for its source."""
+        resolved = self.maker.scoring_settings(settings)
+        encoded = self.maker.read(listed(sources, "score"), resolved)
+        requests = self.maker.scoring_requests(encoded, list(listed(targets, "score", "target")), resolved)
+        return [self.result(request) for request in self.engine.run(requests)]
+
+    def _iterate(self, sources: Iterator[Source], settings: Settings) -> Iterator[Generation]:
+        batch_size = settings.batch_size or self.engine.scheduler.max_batch
+        ahead, call = 1 + _BATCHES_AHEAD * (batch_size - 1), Call(blocking=True)
+        reading, flying = self.maker.one_by_one(sources, settings), deque[list[Request]]()
+        failure = None
+        try:
+            while True:
+                try:
+                    while len(flying) < ahead and (requests := next(reading, None)):
+                        flying.append(requests)
+                        self.engine.add(*requests, call=call)
+                except Exception as error:  # the results before a bad source are not lost
+                    failure = error
+                if not flying:
+                    break
+                self.engine.wait(flying[0])
+                yield self.result(*flying.popleft())
+        finally:
+            self.engine.abort(*_flat(flying))
+        if failure is not None:
+            raise failure
+
+    def _stream(self, request: Request, tokenizer: Tokenizer) -> Iterator[str]:
+        sent, rounds, ended = 0, 0, False
+        try:
+            self.engine.add(request, call=Call(blocking=True))
+            while not ended:
+                self.engine.wait([request], rounds + 1)
+                ended, rounds, tokens = request.done, request.rounds, list(request.tokens)
+                text = tokenizer.decode(tokens) if ended else tokenizer.settled(tokens)
+                if len(text) > sent:
+                    yield text[sent:]
+                    sent = len(text)
+        finally:
+            self.engine.abort(request)
+
+    # For the command line. These are not part of the stable interface.
+
+    def settings(self, given: Mapping[str, Any]) -> Settings:
+        return self.maker.settings(given)
 
     def encode(self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()) -> list[list[int]]:
-        return self._sources.encode(sources, settings, names)
+        return [source.ids for source in self.maker.read(sources, settings, names)]
 
-    def result(self, row: Request) -> Generation:
-        assert row.finish_reason is not None
-        text = self.tokenizer.decode(row.tokens) if self.tokenizer else ""
-        return Generation(text, row.tokens, row.finish_reason, row.rounds, row.drafted, row.accepted)
+    def result(self, *requests: Request) -> Generation:
+        return result(requests, self.tokenizer)
+
+    def _results(self, each: list[list[Request]]) -> list[Generation]:
+        return [self.result(*requests) for requests in each]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Packed weights belong to one process, so another loads its own."""
+        if self._reload is None:
+            raise SpecDecError("Only a decoder that `load` returned can be pickled.")
+        return self._reload, ()
+
+
+def _flat(each: Iterable[list[Request]]) -> list[Request]:
+    return [request for requests in each for request in requests]
 
 
 def load(
@@ -77,6 +149,9 @@ def load(
     device: str | torch.device = "auto",
     precision: str = "exact",
     drafter_precision: str = "auto",
+    revision: str | None = None,
+    threads: int | None = None,
+    max_queued: int = MAX_QUEUED,
 ) -> Decoder:
     """Load a verifier, and a drafter to speed it up.
 
@@ -84,23 +159,41 @@ def load(
         dictionary beside it.
     drafter: `None` for plain decoding, "copy" to draft from the source, a model with the same vocabulary, or a
         drafter that `experiment=adapt` trained for this verifier. "+copy" after a model adds copying to it.
-        Or a function `(source, output, size)` that guesses the next token ids.
+        Or a `Drafter` of your own, or a function `(source, output, size)` that guesses the next token ids.
     precision: "exact" is the checkpoint's own weights with float32 arithmetic. "int8", "float16" and
         "bfloat16" are faster, and may change the output.
     drafter_precision: the same choices, or "auto" for the fastest. Strict output never depends on it.
+    revision: a branch, tag or commit of a verifier on the Hugging Face Hub.
+    threads: the CPU threads that this decoder computes on. By default it follows `torch.set_num_threads`.
+    max_queued: how many calls of `submit` and `agenerate` may wait, before the next raises `QueueFullError`.
     """
+    check_value("threads", threads, Count | None)
+    check_value("max_queued", max_queued, Count)
     place = find_device(device)
     kernels = choose_kernels(place)
-    precision = choose_precision(precision, kernels, place)
-    drafter_precision = choose_precision(drafter_precision, kernels, place, for_drafter=True)
-    network, model = read_verifier(verifier)
-    if isinstance(model.tokenizer, SubwordTokenizer) and model.tokenizer.segmented:
-        log.warning(
-            "%s has no BPE codes with it, so it takes text that is already tokenised and segmented (Gut@@ ach), "
-            "and writes tokenised text.",
-            verifier,
-        )
-    guesser = read_drafter(drafter, model, lambda small: for_inference(small, place, drafter_precision, kernels))
-    engine = Engine(for_inference(network, place, precision, kernels), model.checkpoint.generation, guesser)
-    engine.calibrate()
-    return Decoder(engine, model.tokenizer, kernels)
+    pack = partial(for_inference, device=place, kernels=kernels)
+    pack_verifier = partial(pack, precision=choose_precision(precision, kernels, place))
+    pack_drafter = partial(pack, precision=choose_precision(drafter_precision, kernels, place, for_drafter=True))
+    with thread_count(threads):
+        network, model = read_verifier(verifier if revision is None else locate(verifier, revision))
+        if isinstance(model.tokenizer, SubwordTokenizer) and model.tokenizer.segmented:
+            log.warning(
+                "%s has no BPE codes with it, so it takes text that is already tokenised and segmented (Gut@@ ach), "
+                "and writes tokenised text.",
+                verifier,
+            )
+        guesser = read_drafter(drafter, model, pack_drafter)
+        engine = Engine(pack_verifier(network), model.checkpoint.generation, guesser, threads, max_queued)
+        engine.calibrate()
+    release_pool()  # another thread may be the one to decode
+    decoder = Decoder(engine, model.tokenizer, kernels, model.checkpoint.pad)
+    options: dict[str, Any] = {"precision": precision, "drafter_precision": drafter_precision, "revision": revision}
+    options |= {"device": device, "threads": threads, "max_queued": max_queued}
+    decoder._reload = partial(load, _anywhere(verifier), _anywhere(drafter), **options)
+    return decoder
+
+
+def _anywhere(name: Any) -> Any:
+    """A model's name that holds in any working folder."""
+    local = isinstance(name, str | Path) and name != "copy" and Path(str(name).removesuffix("+copy")).exists()
+    return str(Path(name).absolute()) if local else name

@@ -4,36 +4,50 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from specdec.api.pretrained import Pretrained, read_model
+from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.drafters.function import FunctionDrafter, Guess
+from specdec.decoding.drafters.own import CheckedDrafter, FunctionDrafter, Guess
+from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
-from specdec.decoding.engine import drafter_for
 from specdec.errors import SpecDecError
 from specdec.models.drafters.states import StateStepper
+from specdec.models.io.checkpoint import Network
 from specdec.models.io.locating import locate
 from specdec.models.io.state_folder import holds_state_drafter, read_state_drafter
 from specdec.models.transformer import Transformer
 
-DrafterName = str | Path | Guess | None
+DrafterName = str | Path | Drafter | Guess | None
 
 
 def split_drafter(drafter: DrafterName) -> tuple[str | Path | None, bool]:
     """The model that `drafter` names, if any, and whether it asks for copying."""
-    if drafter == "copy" or callable(drafter):
-        return None, drafter == "copy"
+    if callable(drafter) or hasattr(drafter, "draft"):
+        return None, False
+    if drafter == "copy":
+        return None, True
     if isinstance(drafter, str) and drafter.endswith("+copy") and not Path(drafter).expanduser().exists():
         return drafter.removesuffix("+copy"), True
     return drafter, False
 
 
 def read_drafter(drafter: DrafterName, verifier: Pretrained, for_inference: Callable[[Any], Any]) -> Drafter | None:
-    """`verifier` must not be tuned yet. `for_inference` makes a drafter's network fast."""
+    """`verifier` must not be packed yet. `for_inference` makes a drafter's network fast."""
+    if hasattr(drafter, "draft"):
+        if isinstance(drafter, type):
+            raise SpecDecError(f"The drafter is the class {drafter.__name__}. Pass an object: {drafter.__name__}().")
+        if not callable(drafter) or isinstance(drafter, nn.Module) or Drafter in type(drafter).__mro__:
+            return CheckedDrafter(drafter)
     if callable(drafter):
-        return FunctionDrafter(drafter)
+        return CheckedDrafter(FunctionDrafter(drafter))
     name, copies = split_drafter(drafter)
+    architecture = verifier.checkpoint.network.architecture
+    if copies and architecture.source_vocab_size not in (None, architecture.vocab_size):
+        raise SpecDecError('This model has separate source and target vocabularies, so "copy" cannot draft for it.')
     if name is None:
         return CopyDrafter() if copies else None
     model = _model_drafter(name, verifier, for_inference)
@@ -49,6 +63,10 @@ def _model_drafter(name: str | Path, verifier: Pretrained, for_inference: Callab
     small = read_model(path, needs_dictionary=False)
     check_pair(verifier, small, name)
     return drafter_for(for_inference(small.checkpoint.network))
+
+
+def drafter_for(network: Network) -> AutoregressiveDrafter | BlockDrafter:
+    return AutoregressiveDrafter(network) if isinstance(network, Transformer) else BlockDrafter(network)
 
 
 def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path) -> None:

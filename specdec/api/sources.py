@@ -3,10 +3,11 @@
 import logging
 import operator
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.huggingface import AutomaticTokenizer
+from specdec.decoding.policy import check_ids
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
@@ -16,38 +17,54 @@ log = logging.getLogger(__name__)
 
 Source = str | Sequence[int]
 
+CHARACTERS_A_TOKEN = 64  # text that has more for each of a model's positions is not even tokenised
+
+
+class Encoded(NamedTuple):
+    ids: list[int]
+    truncated: bool
+    blank: bool  # there is nothing to translate, and a model would invent something
+
 
 class SourceReader:
-    def __init__(self, tokenizer: Tokenizer | None, architecture: Architecture, generation: GenerationConfig) -> None:
-        self.tokenizer, self.architecture, self.generation = tokenizer, architecture, generation
-        self._warned_of_language = False
+    def __init__(
+        self, tokenizer: Tokenizer | None, architecture: Architecture, generation: GenerationConfig, pad: int | None
+    ) -> None:
+        """`pad` is the id that a batch of sources is padded with."""
+        self.tokenizer, self.architecture, self.generation, self.pad = tokenizer, architecture, generation, pad
+        self._said: set[str] = set()
 
-    def encode(self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()) -> list[list[int]]:
-        """The token ids of all `sources`, checked before any is decoded. Messages call them by their `names`."""
-        if isinstance(sources, str | bytes) or not isinstance(sources, Iterable):
-            raise SpecDecError("generate takes a list of sources. For a single one, write generate([source]).")
-        sources = list(sources)
+    def encode(self, sources: Sequence[Source], settings: Settings, names: Sequence[str] = ()) -> list[Encoded]:
+        """All of `sources`, checked before any is decoded. Messages call them by their `names`."""
         names = names or [f"Source {number}" for number in range(1, len(sources) + 1)]
         named = list(zip(sources, names, strict=True))
-        texts = [settings.prefix + _text(source, name) for source, name in named if isinstance(source, str)]
+        texts = [self._text(source, settings, name) for source, name in named if isinstance(source, str)]
         marks_source = settings.source_language or (settings.target_language and not self.generation.language_field)
         if marks_source and len(texts) < len(sources):
             raise SpecDecError("Token ids are used as they are. Put the language's code in them, or pass text.")
-        tokenised = iter(self._tokenise(texts, settings))
-        encoded = [self._ids(next(tokenised) if isinstance(source, str) else source, name) for source, name in named]
-
-        limit = self.architecture.max_positions
-        long = [index for index, ids in enumerate(encoded) if len(ids) > limit]
-        if long and not settings.truncate:
-            raise SpecDecError(
-                f"{names[long[0]]} has {len(encoded[long[0]]):,} tokens, and this model reads at most {limit:,}. "
-                "Shorten it, or have it cut with truncate=True (decoding.truncate=true on the command line)."
-            )
-        if long:
-            log.warning("Cut %d of %d sources to the model's %d tokens.", len(long), len(sources), limit)
-        for index in long:
-            encoded[index] = self._cut(encoded[index], settings)
+        tokenised = iter(self._tokenise([settings.prefix, *texts] if texts else [], settings))
+        nothing, encoded = next(tokenised, None), []
+        for source, name in named:
+            if isinstance(source, str):
+                ids = next(tokenised) or [self.generation.start]  # an empty prompt
+                blank = not self.architecture.prompted and (not source.strip() or ids == nothing)
+                cut = len(source) > self._most_characters
+            else:
+                ids, blank, cut = self._unpadded(token_ids(source, name)), False, False
+            self._check(ids, settings, name)
+            long = len(ids) > self.architecture.max_positions
+            encoded.append(Encoded(self._cut(ids, settings) if long else ids, long or cut, blank))
         return encoded
+
+    @property
+    def _most_characters(self) -> int:
+        return CHARACTERS_A_TOKEN * self.architecture.max_positions
+
+    def _text(self, text: str, settings: Settings, name: str) -> str:
+        if len(text) > (most := self._most_characters):
+            self._refuse_unless_cut(f"{name} has {len(text):,} characters", settings)
+            text = text[-most:] if self.architecture.prompted else text[:most]
+        return check_text(settings.prefix + text, name)
 
     def _tokenise(self, texts: list[str], settings: Settings) -> list[list[int]]:
         tokenizer, generation = self.tokenizer, settings.shape(self.generation)
@@ -61,23 +78,30 @@ class SourceReader:
         encoded = [tokenizer.with_languages(ids, settings.source_language, settings.target_language) for ids in encoded]
         codes = set(generation.languages.values())
         told = [getattr(generation, generation.language_field)] if generation.language_field else []
-        if not (self._warned_of_language or codes.issuperset(told or [ids[0] for ids in encoded])):
-            self._warned_of_language = True
-            log.warning("This model writes several languages, and will choose one itself. Set target_language.")
+        if not codes.issuperset(told or [ids[0] for ids in encoded[1:]]):
+            self._say_once("This model writes several languages, and will choose one itself. Set target_language.")
         return encoded
 
-    def _ids(self, source: Any, name: str) -> list[int]:
-        try:
-            ids = list(map(operator.index, None if isinstance(source, bytes) else source))  # type: ignore[arg-type]
-        except TypeError:
-            raise SpecDecError(f"{name} is neither a string nor a list of token ids: {source!r:.60}") from None
-        vocab = self.architecture.vocab_size
+    def _unpadded(self, ids: list[int]) -> list[int]:
+        """Without the padding at either end, which a batch from a tokenizer has."""
+        real = [place for place, token in enumerate(ids) if token != self.pad]
+        if any(len(end) == 2 and end[0] == end[1] and end[0] in self.generation.eos for end in (ids[:2], ids[-2:])):
+            self._say_once("A source has EOS twice at one end, and is read as it is. If that is padding, remove it.")
+        return ids[real[0] : real[-1] + 1] if real else []
+
+    def _check(self, ids: list[int], settings: Settings, name: str) -> None:
         if not ids:
             raise SpecDecError(f"{name} has no tokens. Give it at least one, such as EOS.")
-        if min(ids) < 0 or max(ids) >= vocab:
-            stray = next(token for token in ids if not 0 <= token < vocab)
-            raise SpecDecError(f"{name} holds the token id {stray}, and this model's are 0 to {vocab - 1}. Remove it.")
-        return ids
+        if len(ids) > self.architecture.max_positions:
+            self._refuse_unless_cut(f"{name} has {len(ids):,} tokens", settings)
+        check_ids(name, (min(ids), max(ids)), self.architecture.source_vocab_size or self.architecture.vocab_size)
+
+    def _refuse_unless_cut(self, fault: str, settings: Settings) -> None:
+        if not settings.truncate:
+            raise SpecDecError(
+                f"{fault}, and this model reads at most {self.architecture.max_positions:,} tokens. "
+                "Shorten it, or have it cut with truncate=True (decoding.truncate=true on the command line)."
+            )
 
     def _cut(self, ids: list[int], settings: Settings) -> list[int]:
         limit = self.architecture.max_positions
@@ -87,8 +111,26 @@ class SourceReader:
         closing = ids[ends[0] :] if ends else []  # EOS, and in mBART a language code after it
         return ids[: limit - len(closing)] + closing
 
+    def _say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
 
-def _text(text: str, name: str) -> str:
+
+def listed(items: Any, method: str, kind: str = "source") -> Iterable[Any]:
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+        raise SpecDecError(f"{method} takes a list of {kind}s. For a single one, write [{kind}].")
+    return items
+
+
+def token_ids(given: Any, name: str) -> list[int]:
+    try:
+        return list(map(operator.index, None if isinstance(given, bytes) else given))  # type: ignore[arg-type]
+    except TypeError:
+        raise SpecDecError(f"{name} is neither a string nor a list of token ids: {given!r:.60}") from None
+
+
+def check_text(text: str, name: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -1,98 +1,73 @@
 """Beam search, with the semantics of `transformers`."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-import torch
-
-from specdec.decoding.job import Job
-from specdec.decoding.request import Request
-from specdec.decoding.runner import prefill, seats_for
 from specdec.decoding.settings import Settings
-from specdec.models.transformer import Transformer
+from specdec.errors import SpecDecError
 
 _NEVER = -1e9  # the score of a beam that only fills a place
 
 
 class Hypothesis(NamedTuple):
     score: float
-    tokens: list[int]
+    tokens: list[int]  # after the target prefix
+    logprobs: list[float]  # of those, if they were asked for
 
 
-class _Search:
-    """The beams of one source."""
+class Candidate(NamedTuple):
+    """A beam with one more token."""
 
-    def __init__(self, row: Request, settings: Settings, eos: frozenset[int]) -> None:
-        self.row, self.settings, self.eos = row, settings, eos
-        self.running = [Hypothesis(0.0, [])] + [Hypothesis(_NEVER, [])] * (settings.num_beams - 1)
-        self.finished: list[Hypothesis] = []  # best first, with the length penalty applied
+    score: float
+    parent: int
+    token: int
+    logprobs: list[float]  # that token's, if it was asked for
 
-    def step(self, scores: list[float], choices: list[int], vocab: int) -> list[int]:
-        """Take the best extensions, best first. Returns the beam that each new beam grew from."""
-        row, beams = self.row, self.settings.num_beams
-        row.rounds += 1
-        running, parents = [], []
-        for rank, (score, choice) in enumerate(zip(scores, choices, strict=True)):
-            parent, token = divmod(choice, vocab)
-            tokens = [*self.running[parent].tokens, token]
-            if token not in self.eos and row.rounds < row.limit:
-                running.append(Hypothesis(score, tokens))
+
+class Beams(NamedTuple):
+    """The search for one request, between two rounds."""
+
+    running: list[Hypothesis]  # one for each of its rows; none once the search is over
+    finished: list[Hypothesis]  # best first, with the length penalty applied
+    parents: list[int]  # the beam that each running one grew from
+
+    @classmethod
+    def start(cls, count: int) -> "Beams":
+        return cls([Hypothesis(0.0, [], [])] + [Hypothesis(_NEVER, [], [])] * (count - 1), [], [])
+
+    def extended(self, candidates: Iterable[Candidate], settings: Settings, eos: Container[int], limit: int) -> "Beams":
+        """The search one token on. `candidates` come best first, and a beam may have `limit` tokens."""
+        count, length = len(self.running), len(self.running[0].tokens) + 1
+        running, finished, parents = [], list(self.finished), []
+        for rank, (score, parent, token, logprobs) in enumerate(candidates):
+            beam = self.running[parent]
+            grown = Hypothesis(score, [*beam.tokens, token], beam.logprobs + logprobs)
+            if token not in eos and length < limit:
+                running.append(grown)
                 parents.append(parent)
-                if len(running) == beams:
+                if len(running) == count:
                     break
-            elif rank < beams and (score > _NEVER / 2 or not self.finished):
-                self.finished.append(Hypothesis(score / row.rounds**self.settings.length_penalty, tokens))
-        self.finished = sorted(self.finished, key=lambda hypothesis: -hypothesis.score)[:beams]
-        if not running or self._settled(running[0].score):
-            row.extend(self.finished[0].tokens, self.eos)
-            return []
-        spare = beams - len(running)  # only with a vocabulary smaller than the beam
-        self.running = running + [Hypothesis(_NEVER, running[0].tokens)] * spare
-        return parents + parents[:1] * spare
-
-    def _settled(self, best_running: float) -> bool:
-        settings = self.settings
-        if len(self.finished) < settings.num_beams:
-            return False
-        if settings.early_stopping is True:
-            return True
-        hopeful = settings.early_stopping == "never" and settings.length_penalty > 0
-        length = self.row.limit if hopeful else self.row.rounds
-        return best_running / length**settings.length_penalty <= self.finished[-1].score
+            elif rank < count and (score > _NEVER / 2 or not finished):
+                finished.append(grown._replace(score=_penalised(score, length, settings)))
+        finished = sorted(finished, key=lambda hypothesis: -hypothesis.score)[:count]
+        if not running or (len(finished) == count and _settled(running[0], finished[-1], settings, limit)):
+            return Beams([], finished, [])
+        spare = count - len(running)  # only with a vocabulary smaller than the beam
+        return Beams(running + [running[0]._replace(score=_NEVER)] * spare, finished, parents + parents[:1] * spare)
 
 
-def run_beams(network: Transformer, waiting: list[Request], job: Job, settings: Settings) -> Iterator[list[Request]]:
-    """Decode all `waiting` rows, and yield the batch after each step."""
-    beams, vocab = settings.num_beams, job.vocab_size
-    candidates = min(beams * max(2, 1 + len(job.eos)), beams * vocab)  # enough that `beams` of them go on
-    sources = seats_for(network, job)  # a source's beams share its one encoding
-    past = network.new_cache(job.batch_size * beams, job.longest_target)
+def _settled(best_running: Hypothesis, worst_finished: Hypothesis, settings: Settings, limit: int) -> bool:
+    if settings.early_stopping is True:
+        return True
+    hopeful = settings.early_stopping == "never" and settings.length_penalty > 0
+    length = limit if hopeful else len(best_running.tokens)
+    return _penalised(best_running.score, length, settings) <= worst_finished.score
 
-    for first in range(0, len(waiting), job.batch_size):
-        searches = [_Search(row, settings, job.eos) for row in waiting[first : first + job.batch_size]]
-        prefill(network, past, {i * beams + n: s.row for i, s in enumerate(searches) for n in range(beams)})
-        while searches:
-            rows = [search.row for search in searches]
-            if rows != sources.rows:
-                sources.seat(rows)
-            running = [(search.row, beam) for search in searches for beam in search.running]
-            past.lengths[: len(running)] = [row.seen + len(beam.tokens) for row, beam in running]
-            last = network.pad([beam.tokens[-1:] or row.lead[-1:] for row, beam in running])
-            scores = network.logits(network.decode(last, sources.memory, past)[:, 0]).log_softmax(-1)
-            past.lengths[: len(running)] = [length + 1 for length in past.lengths[: len(running)]]
 
-            if job.constraints.active:
-                job.constraints.apply(scores, ((i, row, beam.tokens) for i, (row, beam) in enumerate(running)))
-            if job.constraints.generation.renormalise:
-                scores = scores.log_softmax(-1)
-            scores += torch.tensor([[beam.score] for _, beam in running], device=scores.device)
-            best, choices = (part.tolist() for part in scores.view(len(rows), -1).topk(candidates))
-
-            origins = [
-                index * beams + parent
-                for index, search in enumerate(searches)
-                for parent in search.step(best[index], choices[index], vocab)
-            ]
-            past.gather(dict(enumerate(origins)))
-            searches = [search for search in searches if not search.row.finish_reason]
-            yield rows
+def _penalised(score: float, length: int, settings: Settings) -> float:
+    try:
+        return score / length ** float(settings.length_penalty)
+    except ArithmeticError:
+        raise SpecDecError(
+            f"length_penalty={settings.length_penalty} overflows at {length} tokens. Usual values are from 0 to 2."
+        ) from None

@@ -1,168 +1,266 @@
-"""A verifier and its drafter: turns sources and settings into a run of the right loop."""
+"""The engine: requests go in with `add`, and each `step` is one round of draft, score, verify and advance."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+import math
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError
 from typing import Any
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from specdec.decoding.beam import run_beams
-from specdec.decoding.blocks import Blocks, FixedBlocks
-from specdec.decoding.draft_length.auto import AutoBlocks
+from specdec.decoding.admission import MARGIN, new_request
+from specdec.decoding.beam import Beams
+from specdec.decoding.draft_length.auto import AutoDraftLength
 from specdec.decoding.draft_length.costs import PassCost
-from specdec.decoding.draft_length.experience import Experience
-from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
-from specdec.decoding.drafters.base import Drafter
-from specdec.decoding.drafters.spec import BlockDrafter
-from specdec.decoding.job import Job
-from specdec.decoding.logits_processors import Constraints
-from specdec.decoding.loop import keeping_states, run_rounds, run_unverified
-from specdec.decoding.request import Request
-from specdec.decoding.rules.greedy import OnDevice, Relaxed, Rule, Strict
-from specdec.decoding.rules.sampling import Sampling
+from specdec.decoding.drafters.base import Draft, Drafter
+from specdec.decoding.failures import out_of_memory, run_isolated
+from specdec.decoding.groups import Group, group_by_policy
+from specdec.decoding.loop import SharedLoop
+from specdec.decoding.policy import Policy
+from specdec.decoding.request import Request, Verdict
+from specdec.decoding.runner import CACHE_BYTES, ModelRunner
+from specdec.decoding.scheduler import Call, Scheduler
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.devices import full_precision
-from specdec.models.io.checkpoint import GenerationConfig, Network
+from specdec.models.backends.threads import renew_after_fork, thread_count
+from specdec.models.devices import full_precision, total_memory, upload
+from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.transformer import Transformer
 
 log = logging.getLogger(__name__)
 
-_MARGIN = 256
-_CACHE_BYTES = 2 << 30  # what the default batch size lets the verifier's caches reach
-
-
-def drafter_for(network: Network) -> AutoregressiveDrafter | BlockDrafter:
-    return AutoregressiveDrafter(network) if isinstance(network, Transformer) else BlockDrafter(network)
+MAX_QUEUED = 1024
 
 
 class Engine:
-    """Each call has its own caches, so calls may overlap, and one that fails leaves nothing behind."""
+    """A verifier and its drafter, serving requests from any thread. Token ids in, token ids out."""
 
-    def __init__(self, verifier: Transformer, generation: GenerationConfig, drafter: Drafter | None = None) -> None:
+    def __init__(
+        self,
+        verifier: Transformer,
+        generation: GenerationConfig,
+        drafter: Drafter | None = None,
+        threads: int | None = None,
+        max_queued: int = MAX_QUEUED,
+    ) -> None:
         self.verifier, self.generation, self.drafter = verifier, generation, drafter
-        self.cost = PassCost.of(verifier)
-        self.on_device = verifier.device.type != "cpu"
-        self._experience = {sampling: Experience() for sampling in (False, True)}
+        self.threads, self.max_queued = threads, max_queued
+        self.runner, self.cost = ModelRunner(verifier), PassCost.of(verifier)
+        self._auto: dict[tuple[int, bool], AutoDraftLength] = {}  # by drafter, and by whether it samples
+        self._suspects: list[Request] = []  # those that the round is at work on, should it fail
         self._said: set[str] = set()
+        self._start()
+        renew_after_fork(self, Engine._start)
 
-    @property
-    def drafter_decodes_alone(self) -> bool:
-        return isinstance(self.drafter, AutoregressiveDrafter | BlockDrafter)
+    def _start(self) -> None:
+        # Enough requests to keep the device's arithmetic busy, as far as their caches allow.
+        max_batch = 32 if self.verifier.device.type == "cpu" else 128
+        self.scheduler = Scheduler(max_batch, CACHE_BYTES // self.runner.column_bytes, self.max_queued)
+        self._loop, self._stepping = SharedLoop(), threading.Lock()
 
-    def calibrate(self) -> None:
-        """Measure now what `block_size="auto"` would otherwise measure in its first call."""
-        if self.drafter is not None:
-            self.cost.seconds(1, 1)
-            self.drafter.seconds(1, 1)
+    def add(self, *requests: Request, call: Call | None = None) -> None:
+        """Queue requests, as a call of their own or as part of `call`. A full queue raises `QueueFullError`."""
+        self.scheduler.add(requests, call or Call())
+
+    def abort(self, *requests: Request) -> None:
+        """Their slots are free in the next round."""
+        for request in requests:
+            if not request.done:
+                request.error = CancelledError()
+
+    def step(self) -> list[Request]:
+        """Run one round, and return the requests that moved. One that failed has its `error`."""
+        with self._stepping, thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
+            batch = self.scheduler.schedule()
+            if batch:
+                run_isolated(self._round, batch, self._recover)
+            self.scheduler.retire()
+        return batch
+
+    def _round(self, requests: list[Request]) -> None:
+        """Plain decoding and beam search are this same round, with empty blocks."""
+        requests = self._prefill(requests)
+        if not requests:
+            return
+        draft, auto = self._draft(requests)
+        logits = self._score(requests, draft)  # (rows, block + 1, vocab)
+        verdicts, searches = dict[Request, Verdict](), []
+        for group in group_by_policy(requests):
+            self._suspects = group.requests
+            if group.requests[0].beams is None:
+                verdicts |= dict(zip(group.requests, group.verify(group.select(logits), draft), strict=True))
+            else:
+                searches.append((group, group.search(group.select(logits[:, :1]))))
+        self._suspects = requests
+        for request, verdict in verdicts.items():
+            request.advance(verdict)
+        for group, found in searches:
+            self._fork(group, found)
+        if auto is not None:
+            auto.learn(verdicts)
+
+    def _prefill(self, requests: list[Request]) -> list[Request]:
+        """Bring new requests into the KV cache. Returns those with something to write: the rest only score."""
+        self._suspects = requests
+        for request, encoded, hidden in self.runner.assign(requests):
+            if request.states is not None:
+                request.states.source, request.states.target = encoded, [] if hidden is None else [*hidden]
+            if request.logprobs is not None and hidden is not None and len(request.logprobs) < len(request.tokens):
+                tokens = upload(request.tokens, hidden.device)[:, None]
+                request.logprobs = self.verifier.logits(hidden).log_softmax(-1).gather(1, tokens)[:, 0].tolist()
+            if len(request.tokens) == request.limit:
+                request.finish_reason = request.ending(request.tokens[-1], request.limit)
+        writing = [request for request in requests if request.finish_reason is None]
+        if writing:
+            self.runner.assign(writing)
+        return writing
+
+    def _draft(self, requests: list[Request]) -> tuple[Draft, AutoDraftLength | None]:
+        """A block for each row, and what chose their lengths if the requests left that open."""
+        drafter, auto, rows = self.drafter, None, sum(request.settings.num_beams for request in requests)
+        drafting = self._suspects = [request for request in requests if request.block_size != 0]
+        draft = None
+        if drafter is not None and drafting:
+            # Beside a fixed block the pass is that wide anyway, so the others fill it.
+            if widest := max(request.block_size or 0 for request in drafting):
+                sizes = [request.room(request.block_size or widest) for request in drafting]
+                draft = drafter.draft(drafting, sizes, None) if any(sizes) else None
+            else:
+                auto = self._auto_length(drafter, any(request.policy.samples for request in drafting))
+                draft = auto.draft(drafting, rows)
+        if draft is None:
+            return Draft.empty(rows, self.verifier.device), auto
+        if len(drafting) < rows:
+            drafts = [request.block_size != 0 for request in requests for _ in range(request.settings.num_beams)]
+            draft = draft.spread(drafts)
+        return draft.to(self.verifier.device), auto
+
+    def _score(self, requests: list[Request], draft: Draft) -> Tensor:
+        """The verifier's logits at each position of each block, and after it."""
+        self._suspects = requests
+        rows = [(request, output) for request in requests for output in request.outputs]
+        # The cache holds all of a row but its last token. This is the whole of rejecting the rest of a block.
+        self.runner.rollback([len(request.prompt) + len(output) - 1 for request, output in rows])
+        last = upload([(output or request.prompt)[-1:] for request, output in rows], self.verifier.device)
+        hidden = self.runner.forward(torch.cat([last, draft.tokens], dim=1) if draft.width else last)
+        for row, (request, output) in enumerate(rows):
+            if request.states is not None:
+                request.states.target[len(output) :] = hidden[row].unbind()
+        return self.verifier.logits(hidden)
+
+    def _fork(self, group: Group, searches: list[Beams]) -> None:
+        count, rows, parents = group.requests[0].settings.num_beams, list[int](), []
+        for request, first, beams in zip(group.requests, group.rows[::count], searches, strict=True):
+            request.advance_beams(beams)
+            rows += range(first, first + len(beams.parents))
+            parents += [first + parent for parent in beams.parents]
+        self.runner.fork(rows, parents)
+
+    def _recover(self) -> list[Request]:
+        """After a round that did not end, which may have left a cache half written. Returns whom it was at work on."""
+        self.runner.clear()
+        return self._suspects
+
+    def _auto_length(self, drafter: Drafter, samples: bool) -> AutoDraftLength:
+        if (id(drafter), samples) not in self._auto:
+            self._auto[id(drafter), samples] = AutoDraftLength(drafter, self.cost, samples, self.verifier.device)
+        return self._auto[id(drafter), samples]
+
+    # The rest makes requests, and waits for them.
 
     def settings(self, given: Mapping[str, Any]) -> Settings:
-        settings = Settings.resolve(given, self.generation.defaults)
+        """The settings that `given` makes of the checkpoint's, checked against this verifier and drafter."""
+        settings, architecture = Settings.resolve(given, self.generation.defaults), self.verifier.architecture
         settings.shape(self.generation)  # refuses an unknown language before any work
         if self.drafter is None and (settings.beta > 1 or settings.lenience < 1):
             raise SpecDecError("beta and lenience judge drafted tokens, and there is no drafter. Load one.")
         if self.drafter is None and settings.block_size not in ("auto", 0):
             raise SpecDecError("block_size counts drafted tokens, and there is no drafter. Load one.")
-        if self.drafter is not None and settings.num_beams > 1 and settings.block_size != 0:
-            self._say_once("Beam search runs without the drafter.")
+        if settings.num_beams > 1:
+            row_bytes = 64 * self.runner.column_bytes + 12 * architecture.vocab_size  # a short output, and its logits
+            if settings.num_beams * row_bytes > total_memory(self.verifier.device):
+                raise out_of_memory(f"{settings.num_beams:,} beams")
+            if self.drafter is not None and settings.block_size != 0:
+                self._say_once("Beam search runs without the drafter.")
         if given.get("tau") is not None and settings.beta == 1:
             self._say_once("tau has no effect while beta is 1.")
-        positions = self.verifier.architecture.max_positions
-        if (settings.max_new_tokens or 0) > positions:
+        if (settings.max_new_tokens or 0) > (positions := architecture.max_positions):
             self._say_once(f"This model has {positions} positions, so outputs end there, before max_new_tokens.")
         return settings
 
-    def rows(
-        self, sources: Sequence[list[int]], settings: Settings, indices: Sequence[int] = (), margin: int = _MARGIN
-    ) -> list[Request]:
-        """A row for each source. Its random stream comes from the seed and its index in the whole input.
+    def policy(self, settings: Settings) -> Policy:
+        return Policy(settings, settings.shape(self.generation), self.verifier.architecture.vocab_size)
 
-        With no `max_new_tokens`, an output may be twice as long as its source, and `margin` tokens more.
-        """
-        architecture, generation = self.verifier.architecture, settings.shape(self.generation)
-        rows = []
-        for ids in sources:
-            lead = ids if architecture.prompted else [generation.start]
-            stated = settings.max_new_tokens or (generation.total_length and max(1, generation.total_length - len(ids)))
-            limit = stated or settings.min_new_tokens + margin + 2 * len(ids)
-            rows.append(Request(ids, min(limit, architecture.max_positions - len(lead) + 1), lead))
-        if settings.do_sample:
-            for row, index in zip(rows, indices or range(len(rows)), strict=True):
-                row.random = np.random.default_rng(None if settings.seed is None else [settings.seed, index])
-        return rows
+    def requests(
+        self, sources: Sequence[list[int]], settings: Settings, indices: Sequence[int] = (), margin: int = MARGIN
+    ) -> list[Request]:
+        """A request for each source, or for each sample of it. `indices` are the sources' in the whole input."""
+        policy, architecture = self.policy(settings), self.verifier.architecture
+        return [
+            new_request(source, settings, policy, architecture, self.drafter, (index, sample), margin)
+            for source, index in zip(sources, indices or range(len(sources)), strict=True)
+            for sample in range(settings.num_return_sequences if settings.do_sample else 1)
+        ]
+
+    @property
+    def drafter_decodes_alone(self) -> bool:
+        from specdec.decoding.unverified import decodes_alone
+
+        return decodes_alone(self.drafter)
 
     def generate(
-        self, sources: Sequence[list[int]], settings: Settings, verify: bool = True, margin: int = _MARGIN
+        self, sources: Sequence[list[int]], settings: Settings, verify: bool = True, margin: int = MARGIN
     ) -> list[Request]:
-        rows = self.rows(sources, settings, margin=margin)
-        with torch.inference_mode(), full_precision(self.verifier.device):
-            for _ in self._steps(rows, settings, verify) if rows else ():
-                pass
-        return rows
-
-    def rounds(self, rows: list[Request], settings: Settings, verify: bool = True) -> Iterator[list[Request]]:
-        """Decode `rows` in place, and yield the batch after each round. Without `verify`, the drafter writes alone."""
-        steps = self._steps(rows, settings, verify)
-        while rows:
-            # Entered for each round, so that the caller's own code between rounds runs in the caller's modes.
-            with torch.inference_mode(), full_precision(self.verifier.device):
-                batch = next(steps, None)
-            if batch is None:
-                return
-            yield batch
-
-    def _steps(self, rows: list[Request], settings: Settings, verify: bool) -> Iterator[list[Request]]:
-        waiting = sorted(rows, key=lambda row: -len(row.source))
-        if not verify and settings.block_size == 0:  # which turns drafting off, and here nothing else writes
-            settings = replace(settings, block_size="auto")
-        job = self._job(waiting, settings)
         if not verify:
-            if self.drafter is None or not self.drafter_decodes_alone:
-                raise SpecDecError("Only a drafter with its own encoder can decode alone. Set drafter.path to one.")
-            yield from run_unverified(self.drafter.begin(job), waiting, job)
-        elif settings.num_beams > 1:
-            yield from run_beams(self.verifier, waiting, job, settings)
-        elif self.drafter is not None and self.drafter.reads_states and job.largest_block:
-            yield from keeping_states(run_rounds(self.verifier, self._blocks(job, settings), waiting, job), waiting)
-        else:
-            yield from run_rounds(self.verifier, self._blocks(job, settings), waiting, job)
+            from specdec.decoding.unverified import UnverifiedEngine
 
-    def _job(self, rows: list[Request], settings: Settings) -> Job:
-        longest_source, longest_target = max(len(row.source) for row in rows), max(row.seen + row.limit for row in rows)
-        batch_size = settings.batch_size or self._batch_size(longest_source + settings.num_beams * longest_target)
-        if self.drafter is None:
-            block = 0
-        elif isinstance(settings.block_size, str):
-            block = self.drafter.largest_block if _adapts(settings) else self.drafter.block_size
-        else:
-            block = settings.block_size
-        generation = settings.shape(self.generation)
-        return Job(
-            rule=_rule(settings, self.on_device),
-            on_device=self.on_device,
-            constraints=Constraints(settings, generation),
-            prompted=self.verifier.architecture.prompted,
-            eos=frozenset(generation.eos),
-            vocab_size=self.verifier.architecture.vocab_size,
-            batch_size=min(batch_size, len(rows)),
-            longest_source=longest_source,
-            longest_target=longest_target,
-            largest_block=min(block, longest_target),
-        )
+            return UnverifiedEngine(self.verifier, self.generation, self.drafter).generate(sources, settings)
+        return self.run(self.requests(sources, settings, margin=margin))
 
-    def _batch_size(self, columns: int) -> int:
-        """Enough rows to keep the device's arithmetic busy, as far as their caches allow."""
-        column_bytes = self.verifier.new_cache(1, 1).states[..., 0, :].nbytes
-        return max(1, min(32 if self.verifier.device.type == "cpu" else 128, _CACHE_BYTES // (columns * column_bytes)))
+    def run(self, requests: list[Request], progress: Callable[[int], None] | None = None) -> list[Request]:
+        """Decode `requests` in place, telling `progress` how many more are done. The first to fail ends them all."""
+        call, reported = Call(blocking=True), 0
+        try:
+            self.add(*longest_first(requests), call=call)
+            while reported < len(requests) and call.error is None:
+                wanted = reported + 1 if progress else len(requests)
+                self.run_until(lambda: call.num_done >= wanted or call.error is not None)  # noqa: B023
+                reported, more = call.num_done, call.num_done - reported
+                if progress:
+                    progress(more)
+        finally:
+            self.abort(*requests)
+        if call.error is not None:
+            raise call.error
+        return requests
 
-    def _blocks(self, job: Job, settings: Settings) -> Blocks:
-        if self.drafter is None or not job.largest_block:
-            return FixedBlocks(None, 0)
-        if _adapts(settings):
-            return AutoBlocks(self.drafter, self.cost, self._experience[settings.do_sample], job)
-        return FixedBlocks(self.drafter.begin(job), job.largest_block)
+    def wait(self, requests: list[Request], rounds: float = math.inf) -> None:
+        """Until each of these added requests is done, or has had that many rounds. Raises what one failed of."""
+        self.run_until(lambda: all(request.done or request.rounds >= rounds for request in requests))
+        for request in requests:
+            if request.error is not None:
+                raise request.error
+
+    def run_until(self, ready: Callable[[], bool]) -> None:
+        """Step, or wait while another thread does, until `ready()`."""
+        with thread_count(self.threads):
+            self._loop.run_until(ready, self.step)
+
+    def calibrate(self) -> None:
+        """Measure now what `block_size="auto"` would otherwise measure in its first call."""
+        if self.drafter is not None:
+            with thread_count(self.threads):
+                self.cost.seconds(1, 1)
+                self.drafter.seconds(1, 1)
+
+    def clear(self) -> None:
+        """Free the KV caches, which otherwise stay as large as the largest batch has made them."""
+        with self._stepping:
+            self.runner.clear()
+            if self.drafter is not None:
+                self.drafter.clear()
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:
@@ -170,15 +268,6 @@ class Engine:
             log.warning(message)
 
 
-def _adapts(settings: Settings) -> bool:
-    """Whether the block size may follow measured costs: only where it cannot change what a user can repeat."""
-    seeded = settings.do_sample and (settings.seed is not None or settings.lenience < 1)
-    return settings.block_size == "auto" and settings.beta == 1 and not seeded
-
-
-def _rule(settings: Settings, on_device: bool) -> Rule:
-    if settings.do_sample:
-        return Sampling(settings.temperature, settings.top_k, settings.top_p, settings.lenience)
-    if on_device:
-        return OnDevice(settings.beta, settings.tau)
-    return Strict() if settings.beta == 1 else Relaxed(settings.beta, settings.tau)
+def longest_first(requests: list[Request]) -> list[Request]:
+    """The order in which a batch has least padding, and ends with its shortest work."""
+    return sorted(requests, key=lambda request: -len(request.source))

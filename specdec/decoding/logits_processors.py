@@ -1,99 +1,171 @@
-"""Bans and penalties, with the meaning and order that `transformers` gives them.
+"""Logits processors: bans, penalties and the shaping of samples, with the meaning that `transformers` gives them.
 
-They depend on the tokens before a position, so inside a block each position gets its own.
+They depend on the tokens before a position, so each position of a block has a history of its own. They are tensor
+operations, so a block that is still on a GPU does not have to be read.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from specdec.decoding.request import Request
-from specdec.decoding.settings import Settings
-from specdec.models.io.checkpoint import GenerationConfig
+from specdec.models.devices import is_host, upload
+
+PADDING = -1
 
 
-class Constraints:
-    def __init__(self, settings: Settings, generation: GenerationConfig) -> None:
-        self.settings, self.generation = settings, generation
-        self.active = bool(
-            settings.min_new_tokens
-            or settings.no_repeat_ngram_size
-            or settings.repetition_penalty != 1
-            or generation.forced_first is not None
-            or generation.forced_last
-            or generation.banned
-            or generation.banned_first
-        )
+class History(NamedTuple):
+    """What stands before each position that is scored."""
 
-    def apply_within(self, scores: Tensor, rows: list[Request], blocks: list[list[int]]) -> None:
-        """Change (rows, block + 1, vocab) in place: position n follows the first n tokens of its block."""
-        if self.active:
-            width = scores.shape[1]
-            histories = (
-                (index * width + n, row, row.tokens + block[:n])
-                for index, (row, block) in enumerate(zip(rows, blocks, strict=True))
-                for n in range(len(block) + 1)
-            )
-            self.apply(scores.view(-1, scores.shape[2]), histories)
+    tokens: Tensor  # (positions, length): the start token or prompt, and the output so far, after any PADDING
+    written: Tensor  # (positions,): how many of those are output
+    forced: Tensor  # (positions,): the length of the request's target prefix, which is the start of its output
+    limit: Tensor  # (positions,): the most tokens that its output may have
 
-    def apply_after(self, scores: Tensor, rows: list[Request], blocks: list[list[int]]) -> None:
-        """Change (rows, vocab) in place, for the position after each row's block."""
-        if self.active:
-            pairs = enumerate(zip(rows, blocks, strict=True))
-            self.apply(scores, ((index, row, row.tokens + block) for index, (row, block) in pairs))
 
-    def apply(self, scores: Tensor, histories: Iterable[tuple[int, Request, list[int]]]) -> None:
-        """Change (positions, vocab) in place, given (position, its row, the new tokens before it) for each."""
-        penalty, vocab = self.settings.repetition_penalty, scores.shape[1]
-        seen: list[int] = []  # these two index the flattened scores
-        banned: list[int] = []
-        forced: list[tuple[int, list[int]]] = []
-        for position, row, tokens in histories:
-            history = row.lead + tokens
-            if only := self._forced(len(tokens), row.limit):
-                forced.append((position, only))
-                continue
-            if penalty != 1:
-                seen += [position * vocab + token for token in set(history)]
-            banned += [position * vocab + token for token in self._banned(history, len(tokens)) if token < vocab]
+class LogitsProcessor(Protocol):
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        """Return new (positions, vocab) logits, or these, changed in place.
 
-        flat = scores.view(-1)
-        if seen:
-            index = torch.tensor(seen, device=scores.device)
-            flat[index] = torch.where(flat[index] < 0, flat[index] * penalty, flat[index] / penalty)
-        if banned:
-            flat.index_fill_(0, torch.tensor(banned, device=scores.device), -torch.inf)
-        for position, only in forced:
-            scores[position] = -torch.inf
-            for token in only:
-                scores[position, token] = 0
+        It also sees positions that are then rejected, and the drafter's logits. So it must keep no state.
+        """
 
-    def _forced(self, written: int, limit: int) -> list[int]:
-        generation = self.generation
-        if written == limit - 1 and generation.forced_last:
-            return generation.forced_last
-        return [generation.forced_first] if written == 0 and generation.forced_first is not None else []
 
-    def _banned(self, history: list[int], written: int) -> list[int]:
-        generation, end = self.generation, len(history)
-        banned = [
-            words[-1]
-            for words in generation.banned
-            if len(words) <= end and history[end - len(words) + 1 :] == words[:-1]
-        ]
-        if not written:
-            banned += generation.banned_first
-        if written < self.settings.min_new_tokens:
-            banned += generation.eos
-        size = self.settings.no_repeat_ngram_size
-        if size == 1:
-            banned += history
-        elif 1 < size <= end:
-            tail = history[1 - size :]
-            banned += [
-                history[i]
-                for i in range(size - 1, end)
-                if history[i - 1] == tail[-1] and history[i - size + 1 : i] == tail
-            ]
-        return banned
+@dataclass(frozen=True)
+class RepetitionPenalty:
+    penalty: float
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        seen = torch.where(history.tokens == PADDING, history.tokens[:, -1:], history.tokens)
+        values = logits.gather(1, seen)
+        return logits.scatter_(1, seen, torch.where(values < 0, values * self.penalty, values / self.penalty))
+
+
+@dataclass(frozen=True)
+class NoRepeatNGram:
+    size: int
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        tokens, size = history.tokens, self.size
+        if tokens.shape[1] < size:
+            return logits
+        ngrams = tokens.unfold(1, size, 1)  # (positions, starts, size)
+        repeats = (ngrams[..., :-1] == ngrams[:, -1:, 1:]).all(-1) & (ngrams[..., 0] != PADDING)
+        return _ban(logits, ngrams[..., -1].clamp(min=0), repeats)
+
+
+@dataclass(frozen=True)
+class BadWords:
+    """Bans the last token of each sequence after the rest of it. All are of one length."""
+
+    sequences: tuple[tuple[int, ...], ...]
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        words = upload(self.sequences, logits.device)  # (words, size)
+        if words.shape[1] == 1:
+            return logits.index_fill_(1, words[:, 0], -torch.inf)
+        tail = history.tokens[:, -words.shape[1] :]  # `transformers` passes over a word longer than the history
+        if tail.shape[1] < words.shape[1]:
+            return logits
+        return _ban(logits, words[:, -1], (words[:, :-1] == tail[:, None, 1:]).all(-1) & (tail[:, :1] != PADDING))
+
+
+@dataclass(frozen=True)
+class MinLength:
+    length: int
+    eos: tuple[int, ...]
+    after_prefix: bool
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        written = history.written - history.forced if self.after_prefix else history.written
+        return _ban(logits, upload(self.eos, logits.device), (written < self.length)[:, None])
+
+
+@dataclass(frozen=True)
+class SuppressAtBegin:
+    """Bans tokens at the first position that is not forced."""
+
+    tokens: tuple[int, ...]
+    forces_first: bool
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        first = history.written == history.forced.clamp(min=int(self.forces_first))
+        return _ban(logits, upload(self.tokens, logits.device), first[:, None])
+
+
+@dataclass(frozen=True)
+class ForceFirst:
+    token: int
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        return _force(logits, [self.token], history.written == 0)
+
+
+@dataclass(frozen=True)
+class ForceLast:
+    tokens: tuple[int, ...]
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        return _force(logits, self.tokens, history.written == history.limit - 1)
+
+
+@dataclass(frozen=True)
+class Renormalise:
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        return logits.log_softmax(-1)
+
+
+@dataclass(frozen=True)
+class Temperature:
+    value: float
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        # Shifted and clamped, so that a tiny temperature cannot overflow.
+        return (logits - logits.amax(-1, keepdim=True)) / max(self.value, 1e-30)
+
+
+@dataclass(frozen=True)
+class TopK:
+    k: int
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        return logits.masked_fill_(logits < logits.topk(self.k).values[:, -1:], -torch.inf)
+
+
+@dataclass(frozen=True)
+class TopP:
+    p: float
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        probs = logits.softmax(-1)
+        # The best few are usually enough, and far cheaper than a full sort. A GPU would have to be asked.
+        top = probs.topk(min(256, probs.shape[1])).values if is_host(logits.device) else None
+        if top is None or (top.cumsum(-1)[:, -1] < self.p).any():
+            top = probs.sort(descending=True).values
+        last = (top.cumsum(-1) < self.p).sum(-1, keepdim=True).clamp_(max=top.shape[1] - 1)
+        return logits.masked_fill_(probs < top.gather(1, last), -torch.inf)
+
+
+@dataclass(frozen=True)
+class FromTransformers:
+    """A processor of `transformers`. Those know no padding, so it is given one position at a time."""
+
+    processor: Callable[[Tensor, Tensor], Tensor]
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        pairs = zip(history.tokens, logits, strict=True)
+        return torch.cat([self.processor(tokens[tokens != PADDING][None], row[None]) for tokens, row in pairs])
+
+
+def _ban(logits: Tensor, tokens: Tensor, where: Tensor) -> Tensor:
+    """`tokens` and `where` broadcast to (positions, any)."""
+    return logits.scatter_add_(1, *torch.broadcast_tensors(tokens, torch.where(where, -torch.inf, 0.0)))
+
+
+def _force(logits: Tensor, tokens: Sequence[int], where: Tensor) -> Tensor:
+    if is_host(logits.device) and not where.any():
+        return logits
+    only = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, upload(tokens, logits.device), 0)
+    return torch.where(where[:, None], only, logits)

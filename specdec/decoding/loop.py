@@ -1,60 +1,42 @@
-"""The round loop: draft, verify, accept, advance. Plain decoding is this loop with empty blocks."""
+"""The loop that steps an engine for any number of threads."""
 
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable
 
-from specdec.decoding.blocks import Blocks
-from specdec.decoding.drafters.base import Drafting
-from specdec.decoding.job import Job
-from specdec.decoding.request import Request, States
-from specdec.decoding.runner import Verifier
-from specdec.models.transformer import Transformer
+from specdec.errors import SpecDecError
 
 
-def run_rounds(network: Transformer, blocks: Blocks, waiting: Iterable[Request], job: Job) -> Iterator[list[Request]]:
-    """Decode all `waiting` rows, and yield the batch after each round."""
-    verifier = Verifier(network, job)
-    for rows in batches(waiting, job.batch_size):
-        verifier.seat(rows)
-        draft = blocks.draft(rows)
-        scores = verifier.score(rows, draft)  # (rows, block + 1, vocab)
-        job.constrain_within(scores, rows, draft)
-        verdicts = job.rule.verify(scores, rows, draft)
-        for row, block, (kept, token) in zip(rows, draft.blocks, verdicts, strict=True):
-            row.advance(block, kept, token, job.eos)
-        blocks.learn(verdicts)
-        yield rows
+class SharedLoop:
+    """One of the threads that wait for results steps the engine, for all of them, until it has its own.
 
+    So a program with one thread starts no other, and Ctrl-C reaches the work that it waits for.
+    """
 
-def run_unverified(drafting: Drafting, waiting: Iterable[Request], job: Job) -> Iterator[list[Request]]:
-    """The baseline with no verifier: the drafter's blocks are the output."""
-    for rows in batches(waiting, job.batch_size):
-        draft = drafting.draft(rows, [min(job.largest_block, row.limit - len(row.tokens)) for row in rows])
-        draft.read()
-        for row, block in zip(rows, draft.blocks, strict=True):
-            row.extend(block, job.eos)
-            row.rounds += 1
-        yield rows
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._leader: int | None = None
+        self._awaited: dict[int, Callable[[], bool]] = {}  # by thread
 
-
-def keeping_states(rounds: Iterator[list[Request]], waiting: list[Request]) -> Iterator[list[Request]]:
-    """`rounds`, with the verifier's states kept for as long as each row is being decoded."""
-    for row in waiting:
-        row.states = States()
-    for rows in rounds:
-        for row in rows:
-            row.states = None if row.finish_reason else row.states
-        yield rows
-
-
-def batches(waiting: Iterable[Request], size: int) -> Iterator[list[Request]]:
-    """The unfinished rows for each round. A finished row gives its place to a waiting one, or else to the last."""
-    waiting = iter(waiting)
-    rows = [row for _, row in zip(range(size), waiting, strict=False)]
-    while rows:
-        yield rows
-        rows = list(rows)
-        for place in reversed(range(len(rows))):
-            if rows[place].finish_reason:
-                successor = next(waiting, None) or rows.pop()
-                if place < len(rows):
-                    rows[place] = successor
+    def run_until(self, ready: Callable[[], bool], step: Callable[[], object]) -> None:
+        thread = threading.get_ident()
+        if self._leader == thread:
+            raise SpecDecError("A drafter, rule or logits processor called its own decoder. Load another for that.")
+        try:
+            with self._changed:
+                self._awaited[thread] = ready
+                self._changed.wait_for(lambda: self._leader is None or ready())
+                del self._awaited[thread]
+                self._leader = self._leader or thread
+            while self._leader == thread and not ready():
+                step()
+                if self._awaited:
+                    with self._changed:
+                        if any(waiting() for waiting in self._awaited.values()):
+                            self._changed.notify_all()
+        finally:
+            if self._leader == thread:
+                self._leader = None
+            with self._changed:
+                self._awaited.pop(thread, None)
+                if self._leader is None:
+                    self._changed.notify_all()

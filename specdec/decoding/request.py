@@ -1,106 +1,106 @@
-"""One source on its way through decoding, and the blocks that are drafted for it."""
+"""A request: one source on its way through the engine, with its own settings, tokens, scores and counters."""
 
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
-import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from specdec.models.devices import upload_rows
+from specdec.decoding.beam import Beams
+from specdec.decoding.policy import Policy
+from specdec.decoding.settings import Settings
 
 FinishReason = Literal["eos", "length"]
-Verdict = tuple[int, int]  # how many drafted tokens are kept, and the verifier's own token after them
 
-UNREAD = -1  # stands in a block for a token that is still on the device
+
+class Verdict(NamedTuple):
+    """What a round made of one block."""
+
+    block: list[int]
+    kept: int
+    tokens: list[int]  # those that were kept, then the verifier's own; none follows an EOS
+    relaxed: Sequence[int] = ()  # the places in the block that were kept although the verifier's own token differs
+    logprobs: Sequence[float] = ()  # of `tokens`, if they were asked for
 
 
 @dataclass
 class States:
-    """What the verifier has computed for a row, kept for a drafter that reads it."""
+    """What the verifier has computed for a request, kept for a drafter that reads it."""
 
     source: Tensor | None = None  # (source, width): the encoder's output
-    target: list[Tensor] = field(default_factory=list)  # (width,) behind the scores of each token; then stale ones
+    target: list[Tensor] = field(default_factory=list)  # (width,) behind the logits of each token; then stale ones
+    lasting: bool = False  # whether they outlive the request's decoding
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Request:
+    """`Engine.requests` makes these."""
+
     source: list[int]
-    limit: int  # on new tokens
-    lead: list[int] = field(default_factory=list)  # what the decoder reads first: the start token, or the prompt
+    prompt: list[int]  # what the decoder reads first: the start token, or in a decoder-only model the source
+    settings: Settings
+    policy: Policy
+    tokens: list[int]  # the output so far, which begins as the target prefix
+    num_forced: int  # the length of that prefix
+    limit: int  # on the length of the output. With no room after the prefix, the request only scores that
+    block_size: int | None = 0  # None where it follows measured costs
     random: Generator | None = None  # its own stream, so that a sample does not depend on the batch
-    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] | None = None  # the verifier's, for each token, if they are wanted
+    beams: Beams | None = None
+    states: States | None = None
+    truncated: bool = False  # its source was cut to fit
+
     finish_reason: FinishReason | None = None
+    error: BaseException | None = None  # what it failed of, or a CancelledError
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
     history: list[tuple[list[int], int]] = field(default_factory=list)  # each round's block, and how much was kept
-    relaxed: list[int] = field(default_factory=list)  # the places in `tokens` that only the relaxed rule let in
-    states: States | None = None  # if anything wants them
+    relaxed: list[int] = field(default_factory=list)  # the places in `tokens` that only a relaxed rule let in
 
     @property
-    def latest(self) -> int:
-        """The token that the next round's pass begins with."""
-        return (self.tokens or self.lead)[-1]
+    def done(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
 
     @property
-    def seen(self) -> int:
-        """How many tokens stand before that one."""
-        return len(self.lead) + len(self.tokens) - 1
+    def outputs(self) -> list[list[int]]:
+        """The output so far on each of its rows of the batch: it has one, or one for each beam."""
+        return [self.tokens] if self.beams is None else [self.tokens + beam.tokens for beam in self.beams.running]
 
     def room(self, size: int) -> int:
         """How many of `size` tokens can be drafted: the verifier's own token must still fit after them."""
         return min(size, self.limit - len(self.tokens) - 1)
 
-    def advance(self, block: list[int], kept: int, token: int, eos: Container[int]) -> None:
-        """End a round: keep the start of its block, then the verifier's own token."""
-        self.extend([*block[:kept], token], eos)
-        self.history.append((block, kept))
-        self.rounds += 1
-        self.drafted += len(block)
-        self.accepted += kept
+    def ending(self, last: int, length: int) -> FinishReason | None:
+        """Why an output ends with this token, if it does. An EOS that the limit forced is no end of its own."""
+        full = length >= self.limit
+        if last in self.policy.eos and not (full and length > self.num_forced and self.policy.generation.forced_last):
+            return "eos"
+        return "length" if full else None
 
-    def extend(self, tokens: list[int], eos: Container[int]) -> None:
-        self.tokens += until_eos(tokens, eos)
-        if self.tokens[-1] in eos:
-            self.finish_reason = "eos"
-        elif len(self.tokens) >= self.limit:
-            self.finish_reason = "length"
+    def advance(self, verdict: Verdict) -> None:
+        """End a round. Python raises Ctrl-C only at calls and loops, and none stands between the changes."""
+        block, kept, tokens, relaxed, logprobs = verdict
+        before, size = len(self.tokens), len(block)
+        ending, relaxed = self.ending(tokens[-1], before + len(tokens)), [before + place for place in relaxed]
+        if self.logprobs is not None:
+            self.logprobs += logprobs
+        self.tokens += tokens
+        self.relaxed += relaxed
+        self.history += [(block, kept)]
+        self.rounds, self.drafted, self.accepted = self.rounds + 1, self.drafted + size, self.accepted + kept
+        self.finish_reason = ending
 
-
-@dataclass
-class Draft:
-    """A block for each row. Blocks may differ in length, and only a block's last token can be EOS."""
-
-    blocks: list[list[int]]
-    confidence: list[list[float]] | None = None  # the drafter's, in each token, from 0 to 1
-    distributions: Tensor | None = None  # (rows, block, vocab) that tokens were sampled from; None if certain
-    unread: Tensor | None = None  # (rows, block): the tokens, while `blocks` holds UNREAD in their places
-    eos: Container[int] = ()  # where unread blocks will be cut
-
-    @property
-    def width(self) -> int:
-        return max(map(len, self.blocks))
-
-    def tokens(self, device: torch.device) -> Tensor:
-        return upload_rows(self.blocks, device) if self.unread is None else self.unread
-
-    def read(self, *parts: Tensor) -> list[list[int]]:
-        """Fetch `parts`, each (rows, any), side by side. Unread tokens come along, so the host waits only once."""
-        width = sum(part.shape[1] for part in parts)
-        parts += () if self.unread is None else (self.unread,)
-        table = torch.cat(parts, dim=1).tolist() if parts else []
-        if self.unread is not None:
-            for block, values in zip(self.blocks, table, strict=True):
-                block[:] = until_eos(values[width:][: len(block)], self.eos)
-            self.unread = None
-        return [values[:width] for values in table]
-
-    def passed(self, passes: Tensor) -> Tensor:
-        """(rows, block) of whether each token passes -> (rows, 1) of how many do before the first that fails."""
-        sizes = upload_rows([[len(block)] for block in self.blocks], passes.device)
-        return torch.minimum(passes.long().cumprod(1).sum(1, keepdim=True), sizes)
+    def advance_beams(self, beams: Beams) -> None:
+        """End a round of beam search. When the search is over, its best hypothesis is the output."""
+        if not beams.running:
+            _, tokens, logprobs = beams.finished[0]
+            ending = self.ending(tokens[-1], len(self.tokens) + len(tokens))
+            if self.logprobs is not None:
+                self.logprobs += logprobs
+            self.tokens += tokens
+        self.beams, self.rounds, self.finish_reason = beams, self.rounds + 1, None if beams.running else ending
 
 
 def until_eos(tokens: list[int], eos: Container[int]) -> list[int]:

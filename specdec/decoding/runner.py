@@ -1,149 +1,172 @@
-"""Networks with their caches, kept in step with a batch whose rows come, go and roll back."""
+"""The model runner: one network and its KV caches, kept in step with a batch whose requests come, go and roll back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from specdec.decoding.job import Job
-from specdec.decoding.request import UNREAD, Draft, Request
-from specdec.models.devices import upload
-from specdec.models.kv_cache import KVCache
+from specdec.decoding.request import Request
+from specdec.models.devices import total_memory, upload
+from specdec.models.kv_cache import KVCache, bucket
 from specdec.models.transformer import EncoderDecoder, Transformer
 
-_ENCODER_TOKENS = 2048  # encoded at once: enough to fill the machine, and little padding or scratch memory
+CACHE_BYTES = 2 << 30  # what the default batch size lets the verifier's caches reach
+_PREFILL_TOKENS = 2048  # read at once: enough to fill the machine, and little padding or scratch memory
+_FEWEST_COLUMNS = 48
 
 
-class Seats:
-    """Keeps what `encode` makes of `rows[i]` in row i of `memory`. A source is encoded when it is first needed.
+class Prefill(NamedTuple):
+    """What a network computed for a request that has joined the batch."""
 
-    A decoder-only model has no memory, and nothing to encode.
+    request: Request
+    encoded: Tensor | None  # (source, width)
+    hidden: Tensor | None  # (tokens, width), behind the logits of each token that its output already has
+
+
+class ModelRunner:
+    """Runs one network, and owns its KV caches. No other code reads or sets their lengths.
+
+    The caches are arenas, which grow on demand and outlive calls. A request has one row of the cross-attention
+    cache, and one row of the other for each of its beams. `encode` takes the place of the network's encoder.
     """
 
-    def __init__(self, memory: KVCache | None, encode: Callable[[list[Request]], KVCache]) -> None:
-        self.memory, self.encode = memory, encode
-        self.rows: list[Request] = []
+    def __init__(self, network: Any, encode: Callable[[list[Request]], KVCache] | None = None) -> None:
+        self.network, self._encode = network, encode
+        self.clear()
+        self.column_bytes = self.kv_cache.states[:, :, 0, :, 0].nbytes
 
-    def seat(self, rows: list[Request], *others: KVCache) -> list[int | None]:
-        """Move rows of `memory` and of `others` to where `rows` now has them. Returns where each one was."""
-        places = {row: place for place, row in enumerate(self.rows)}
-        origins = [places.get(row) for row in rows]
-        for cache in filter(None, (self.memory, *others)):
-            cache.gather({place: origin for place, origin in enumerate(origins) if origin is not None})
-        new = [place for place, origin in enumerate(origins) if origin is None]
-        new.sort(key=lambda place: len(rows[place].source))
-        while new and self.memory is not None:
-            count = max(1, _ENCODER_TOKENS // len(rows[new[-1]].source))
-            new, group = new[:-count], new[-count:]
-            self.memory.put(group, self.encode([rows[place] for place in group]))
-        self.rows = list(rows)
-        return origins
+    def clear(self) -> None:
+        """Free the caches. Requests that are still running will be prefilled again."""
+        self.requests: list[Request] = []
+        self._num_rows = 0
+        self.kv_cache: KVCache = self.network.new_cache(1, 1)
+        self.cross_kv_cache: KVCache | None = self.network.new_cache(1, 1) if self.network.decoder.cross else None
+
+    def assign(self, requests: list[Request]) -> list[Prefill]:
+        """Give each request its rows, in order. Those that were here take their caches along; others are prefilled."""
+        if requests == self.requests:
+            return []
+        before, now = _rows(self.requests), _rows(requests)
+        was, places = ({request: place for place, request in enumerate(rows)} for rows in (before, now))
+        self.requests = []  # whatever interrupts this leaves nothing that would be trusted
+        staying, joining = [r for r in requests if r in before], [r for r in requests if r not in before]
+
+        moves = {row: origin for r in staying for row, origin in zip(now[r], before[r], strict=True)}
+        self._num_rows = sum(map(len, now.values()))
+        if self.network.decoder.causal:
+            self.kv_cache = self._moved(self.kv_cache, moves, self._num_rows, 1)
+        if self.cross_kv_cache is not None:
+            moves, longest = {places[r]: was[r] for r in staying}, max(len(r.source) for r in requests)
+            self.cross_kv_cache = self._moved(self.cross_kv_cache, moves, len(requests), longest)
+            self.cross_kv_cache.readers = list(map(len, now.values()))
+
+        prefills = []
+        joining.sort(key=_size)
+        while joining:
+            count = max(1, _PREFILL_TOKENS // _size(joining[-1]))
+            joining, group = joining[:-count], joining[-count:]
+            prefills += self._prefill(group, [places[r] for r in group], [now[r] for r in group])
+        self.requests = list(requests)
+        return prefills
+
+    def rollback(self, lengths: list[int]) -> list[int]:
+        """Keep at most this many tokens in each row. Returns the number of cached tokens that each then has."""
+        cached = self.kv_cache.lengths[: len(lengths)] = list(map(min, self.kv_cache.lengths, lengths))
+        return cached
+
+    def forward(self, *inputs: Any, counts: Sequence[int] = ()) -> Tensor:
+        """Run the decoder over (rows, tokens, ...) after each row's cached tokens. `counts` leave out padding."""
+        if not self.network.decoder.causal:  # then nothing can be cached but the sources
+            return self.network.decode(*inputs, self.cross_kv_cache)
+        rows, width = inputs[0].shape[:2]
+        cached = self.kv_cache.lengths[:rows]
+        cache = self.kv_cache = self._grown(self.kv_cache, rows, max(cached) + width)
+        hidden = self.network.decode(*inputs, self.cross_kv_cache, cache)
+        cache.lengths[:rows] = [length + count for length, count in zip(cached, counts or [width] * rows, strict=True)]
+        return hidden
+
+    def fork(self, rows: Iterable[int], parents: Iterable[int]) -> None:
+        """Each of `rows` goes on from what its parent has cached, as beams do."""
+        self.kv_cache.gather(dict(zip(rows, parents, strict=True)))
+
+    def _prefill(self, group: list[Request], places: list[int], rows: list[range]) -> list[Prefill]:
+        """Encode the sources. Read each prompt and target prefix, but for the token that the next pass begins with."""
+        network, cross, hidden = self.network, None, None
+        if self.cross_kv_cache is not None:
+            cross = (self._encode or self._encode_sources)(group)
+            self.cross_kv_cache.put(places, cross)
+        distinct = [request.outputs if request.rounds else [request.tokens] for request in group]  # beams begin alike
+        read = [(request.prompt + output)[:-1] for request, own in zip(group, distinct, strict=True) for output in own]
+        firsts, longest = list(accumulate(map(len, distinct), initial=0)), max(map(len, read))
+        if longest and isinstance(network, Transformer):
+            scratch = network.new_cache(len(read), longest)
+            if cross is not None:
+                cross.readers = list(map(len, distinct))
+            hidden = network.decode(network.pad([known(network, tokens) for tokens in read]), cross, scratch)
+            scratch.lengths[:] = map(len, read)
+            self.kv_cache = self._grown(self.kv_cache, self._num_rows, longest)
+            for own, first, outputs in zip(rows, firsts, distinct, strict=False):
+                self.kv_cache.put(own, scratch, [first + beam % len(outputs) for beam in range(len(own))])
+        return [
+            Prefill(
+                request,
+                None if cross is None or cross.encoded is None else cross.encoded[index, : len(request.source)],
+                None if hidden is None else hidden[first, len(request.prompt) - 1 :][: len(request.tokens)],
+            )
+            for index, (request, first) in enumerate(zip(group, firsts, strict=False))
+        ]
+
+    def _encode_sources(self, requests: list[Request]) -> KVCache:
+        sources = [readable(self.network, request.source) for request in requests]
+        return self.network.encode(self.network.pad(sources), list(map(len, sources)))
+
+    def _moved(self, cache: KVCache, origins: dict[int, int], rows: int, columns: int) -> KVCache:
+        """`cache` with room for `rows` and `columns`. Rows in `origins` get what those had, and the rest are empty."""
+        staying = set(origins.values())
+        cache.lengths[:] = [length if row in staying else 0 for row, length in enumerate(cache.lengths)]
+        cache = self._grown(cache, rows, columns)
+        cache.gather(origins)
+        cache.lengths[:] = [length if row in origins else 0 for row, length in enumerate(cache.lengths)]
+        if cache.states.dtype == torch.float16:  # which can overflow: one request's NaN must not reach the next
+            cache.states.index_fill_(2, upload([n for n in range(rows) if n not in origins], cache.states.device), 0)
+        return cache
+
+    def _grown(self, cache: KVCache, rows: int, columns: int) -> KVCache:
+        if rows <= len(cache.lengths) and columns <= cache.capacity:
+            return cache
+        used = [row for row, length in enumerate(cache.lengths) if length]
+        rows = bucket(max([rows, *(row + 1 for row in used)]))
+        columns = bucket(max(columns, _FEWEST_COLUMNS, *cache.lengths))
+        # An arena shrinks in one direction only when it would otherwise grow too large in the other.
+        both = max(rows, len(cache.lengths)), max(columns, cache.capacity)
+        rows, columns = both if both[0] * both[1] * self.column_bytes <= CACHE_BYTES else (rows, columns)
+        if rows * columns * self.column_bytes + cache.states.nbytes > total_memory(cache.states.device):
+            raise MemoryError(f"a KV cache of {rows:,} rows and {columns:,} tokens")  # or the system would kill us
+        grown = self.network.new_cache(rows, columns)
+        grown.put(used, cache, used)
+        grown.readers = cache.readers
+        return grown
 
 
-def seats_for(network: EncoderDecoder, job: Job, verifies: bool = False) -> Seats:
-    def encode(rows: list[Request]) -> KVCache:
-        sources = [readable(network, row.source) for row in rows]
-        memory = network.encode(network.pad(sources), list(map(len, sources)))
-        for index, row in enumerate(rows):
-            if verifies and row.states and memory.encoded is not None:
-                row.states.source = memory.encoded[index, : len(row.source)]
-        return memory
-
-    longest = min(job.longest_source, network.architecture.max_positions)
-    return Seats(None if network.encoder is None else network.new_cache(job.batch_size, longest), encode)
+def _rows(requests: list[Request]) -> dict[Request, range]:
+    ends = accumulate(request.settings.num_beams for request in requests)
+    return {r: range(end - r.settings.num_beams, end) for r, end in zip(requests, ends, strict=True)}
 
 
-def prefill(network: Transformer, past: KVCache, places: dict[int, Request]) -> None:
-    """Put each row's prompt, but for its last token, in its places in `past`. Alone, a prompt needs no padding."""
-    for row in {row: None for row in places.values() if len(row.lead) > 1}:
-        read = network.new_cache(1, len(row.lead) - 1)
-        network.decode(network.pad([known(network, row.lead[:-1])]), None, read)
-        read.lengths[0] = len(row.lead) - 1
-        for place in (place for place, seated in places.items() if seated is row):
-            past.put([place], read)
-
-
-def _newcomers(rows: list[Request], origins: list[int | None]) -> dict[int, Request]:
-    return {place: rows[place] for place, origin in enumerate(origins) if origin is None}
+def _size(request: Request) -> int:
+    return len(request.source) + len(request.tokens)
 
 
 def readable(network: EncoderDecoder, source: list[int]) -> list[int]:
     """`source` as far as this network can read it: a drafter's tables may be smaller than the verifier's."""
-    return known(network, source[: network.architecture.max_positions])
+    return known(network, source[: network.architecture.max_positions], network.architecture.source_vocab_size)
 
 
-def known(network: EncoderDecoder, tokens: list[int]) -> list[int]:
-    vocab = network.architecture.vocab_size
+def known(network: EncoderDecoder, tokens: list[int], vocab: int | None = None) -> list[int]:
+    vocab = vocab or network.architecture.vocab_size
     return tokens if max(tokens, default=0) < vocab else [min(token, vocab - 1) for token in tokens]
-
-
-class Verifier:
-    """It has seen every token of a row but the last, so each pass reads that one and the block."""
-
-    def __init__(self, network: Transformer, job: Job) -> None:
-        self.network = network
-        self.seats = seats_for(network, job, verifies=True)
-        # A short block is padded to its batch's longest.
-        self.past = network.new_cache(job.batch_size, job.longest_target + job.largest_block)
-
-    def seat(self, rows: list[Request]) -> None:
-        if rows != self.seats.rows:
-            self.past.lengths[: len(self.seats.rows)] = [row.seen for row in self.seats.rows]
-            prefill(self.network, self.past, _newcomers(rows, self.seats.seat(rows, self.past)))
-
-    def score(self, rows: list[Request], draft: Draft) -> Tensor:
-        """(rows, block + 1, vocab): scores at each position of each block, and after it."""
-        pairs = zip(rows, draft.blocks, strict=True)
-        tokens = self.network.pad([[row.latest, *block] for row, block in pairs])
-        if draft.unread is not None:
-            tokens[:, 1:] = draft.unread
-        self.past.lengths[: len(rows)] = [row.seen for row in rows]  # this is the whole rollback
-        hidden = self.network.decode(tokens, self.seats.memory, self.past)
-        for index, row in enumerate(rows):
-            if row.states:
-                row.states.target[len(row.tokens) :] = hidden[index].unbind()
-        return self.network.logits(hidden)
-
-
-class Follower:
-    """A drafting network. It may have missed rounds, so it is fed whichever tokens its cache lacks."""
-
-    def __init__(self, network: Transformer, job: Job) -> None:
-        self.network = network
-        self.seats = seats_for(network, job)
-        self.capacity = job.longest_target + job.largest_block
-        self.past = network.new_cache(job.batch_size, self.capacity)
-        self.cached: list[list[int]] = []  # the tokens behind each row of `past`
-
-    def score_next(self, rows: list[Request], draft: Draft) -> Tensor:
-        """(rows, vocab): scores for the token after each block."""
-        network = self.network
-        if rows != self.seats.rows:
-            origins = self.seats.seat(rows, self.past)
-            prefill(network, self.past, _newcomers(rows, origins))
-            self.cached = [
-                row.lead[:-1] if was is None else self.cached[was] for row, was in zip(rows, origins, strict=True)
-            ]
-        sequences = [[*row.lead, *row.tokens, *block] for row, block in zip(rows, draft.blocks, strict=True)]
-        kept = list(map(_shared_prefix, self.cached, sequences))
-        kept = within_capacity(kept, list(map(len, sequences)), self.capacity)
-        new = [known(network, sequence[keep:]) for sequence, keep in zip(sequences, kept, strict=True)]
-        tokens = network.pad(new)
-        if draft.unread is not None:  # only the latest can be new
-            latest = draft.unread[:, -1:].clamp(max=network.architecture.vocab_size - 1)
-            tokens = torch.where(tokens == UNREAD, latest, tokens)
-
-        self.past.lengths[: len(rows)] = kept
-        hidden = network.decode(tokens, self.seats.memory, self.past)
-        self.past.lengths[: len(rows)] = map(len, sequences)
-        self.cached = sequences
-        return network.logits(last_of(hidden, list(map(len, new))))
-
-
-def within_capacity(kept: list[int], lengths: list[int], capacity: int) -> list[int]:
-    """Padding must fit too. When one row has much to catch up on, a long one feeds some tokens again."""
-    width = max(length - keep for length, keep in zip(lengths, kept, strict=True))
-    return [min(keep, capacity - width) for keep in kept]
 
 
 def last_of(hidden: Tensor, counts: list[int]) -> Tensor:
@@ -152,11 +175,3 @@ def last_of(hidden: Tensor, counts: list[int]) -> Tensor:
         return hidden[:, -1]
     rows, last = upload([[*range(len(counts))], [count - 1 for count in counts]], hidden.device)
     return hidden[rows, last]
-
-
-def _shared_prefix(cached: list[int], sequence: list[int]) -> int:
-    """Its length, short of the last token of `sequence`, which has to be fed for its scores."""
-    length = min(len(cached), len(sequence) - 1)
-    while cached[:length] != sequence[:length]:
-        length -= 1
-    return length

@@ -1,43 +1,66 @@
-"""The settings of `generate`, their defaults, and the combinations that are refused."""
+"""A request's settings, their defaults, and the combinations that are refused."""
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, Literal
+from numbers import Integral
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from specdec.checks import Check, Count, Finite, NonNegative, Positive, Share, Whole, check_fields
 from specdec.errors import SpecDecError, unknown
 
 if TYPE_CHECKING:  # the command line reads these names before it imports PyTorch
     from specdec.models.io.checkpoint import GenerationConfig
 
+Sequences = Annotated[int, Check(lambda n: 1 <= n <= 10_000, "a whole number from 1 to 10,000")]
+Words = Annotated[Sequence[str | Sequence[Whole]], Check(all, "a list of words, or of lists of token ids, none empty")]
+Prefix = Annotated[
+    str | Sequence[Whole] | Sequence[str | Sequence[Whole] | None],
+    Check(lambda _: True, "text or token ids, or a list with one of those or None for each source"),
+]
+# `specdec.Rule` and `specdec.LogitsProcessor`. Under `_target_`, the command line has yet to build one.
+OwnRule = Annotated[Any, Check(lambda x: _made(x, "verify"), "an object with the method verify(logits, block)")]
+OwnProcessor = Annotated[Any, Check(lambda x: _made(x, "__call__"), "an object that takes (logits, history)")]
+
 
 @dataclass(frozen=True)
 class Settings:
-    block_size: int | Literal["auto"] = "auto"
-    beta: int = 1
-    tau: float = 1.0
-    batch_size: int | None = None
+    block_size: Whole | Literal["auto"] = "auto"
+    beta: Count = 1
+    tau: NonNegative = 1.0
+    batch_size: Count | None = None
     prefix: str = ""
     truncate: bool = False
     source_language: str | None = None
     target_language: str | None = None
 
-    max_new_tokens: int | None = None
-    min_new_tokens: int = 0
-    no_repeat_ngram_size: int = 0
-    repetition_penalty: float = 1.0
+    max_new_tokens: Count | None = None
+    min_new_tokens: Whole = 0
+    no_repeat_ngram_size: Whole = 0
+    repetition_penalty: Positive = 1.0
 
-    num_beams: int = 1
-    length_penalty: float = 1.0
+    num_beams: Count = 1
+    length_penalty: Finite = 1.0
     early_stopping: bool | Literal["never"] = False
 
     do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int | None = None
-    lenience: float = 1.0
+    temperature: Positive = 1.0
+    top_k: Whole = 0
+    top_p: Share = 1.0
+    seed: Whole | None = None
+    lenience: Share = 1.0
+
+    return_scores: bool = False
+    num_return_sequences: Sequences = 1
+    target_prefix: Prefix | None = None
+    bad_words: Words | None = None
+    suppress_tokens: Sequence[Whole] | None = None
+    rule: OwnRule | None = None
+    logits_processors: Sequence[OwnProcessor] | None = None
+
+    inherited = frozenset[str]()  # no setting: the names of those whose values are the checkpoint's
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     @classmethod
     def resolve(cls, given: Mapping[str, Any], checkpoint: Mapping[str, Any] | None = None) -> "Settings":
@@ -46,14 +69,22 @@ class Settings:
             if name not in NAMES:
                 raise unknown("setting", name, NAMES)
         given = {name: value for name, value in given.items() if value is not None}
-        values = {**(checkpoint or {}), **given}
-        for name, value in values.items():
-            accepts, expected = _CHECKS[name]
-            if not accepts(value):
-                raise SpecDecError(f"{name} must be {expected}, not {value!r}.")
-        settings = cls(**values)
+        settings = cls(**{**(checkpoint or {}), **given})
         settings._check_combination(set(given))
+        object.__setattr__(settings, "inherited", frozenset(checkpoint or ()).difference(given))
         return settings
+
+    @property
+    def prefixes(self) -> Sequence[Any] | None:
+        """`target_prefix`, if it has an entry for each source."""
+        prefix = self.target_prefix
+        return None if isinstance(prefix, str) or all(isinstance(n, Integral) for n in prefix or ()) else prefix
+
+    @property
+    def depends_on_blocks(self) -> bool:
+        """Whether the size of its blocks can change an output that a user could repeat."""
+        seeded = self.do_sample and (self.seed is not None or self.lenience < 1)
+        return seeded or self.beta > 1 or self.rule is not None
 
     def shape(self, generation: "GenerationConfig") -> "GenerationConfig":
         """A checkpoint's special tokens and bans, as they are under these settings."""
@@ -72,6 +103,10 @@ class Settings:
             raise SpecDecError("beta > 1 relaxes greedy decoding. Drop it, or drop do_sample and num_beams.")
         if self.do_sample and self.num_beams > 1:
             raise SpecDecError("Sampling within beam search is not supported. Drop do_sample or num_beams.")
+        if self.rule is not None and (self.beta > 1 or self.lenience < 1 or self.num_beams > 1):
+            raise SpecDecError("rule takes the place of beta, lenience and num_beams. Drop those, or it.")
+        if self.num_return_sequences > self.num_beams and not self.do_sample:
+            raise SpecDecError("num_return_sequences is greater than num_beams. Raise that, or set do_sample=True.")
         idle = sorted(given & {"temperature", "top_k", "top_p", "lenience"})
         if idle and not self.do_sample:
             raise SpecDecError(f"{' and '.join(idle)} can only shape sampling. Set do_sample=True, or leave out.")
@@ -81,41 +116,6 @@ class Settings:
 
 NAMES = [field.name for field in fields(Settings)]
 
-_Check = tuple[Callable[[Any], bool], str]
 
-
-def _real(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _whole(least: int) -> _Check:
-    return lambda v: _real(v) and isinstance(v, Integral) and int(v) >= least, f"a whole number of at least {least}"
-
-
-_FLAG: _Check = (lambda v: isinstance(v, bool), "true or false")
-_LANGUAGE: _Check = (lambda v: isinstance(v, str), "a language code")
-_POSITIVE: _Check = (lambda v: _real(v) and 0 < v < math.inf, "a number above 0")
-_SHARE: _Check = (lambda v: _real(v) and 0 < v <= 1, "a number above 0 and at most 1")
-_CHECKS: dict[str, _Check] = {
-    "block_size": (lambda v: v == "auto" or _whole(0)[0](v), '"auto" or a whole number of at least 0'),
-    "beta": _whole(1),
-    "tau": (lambda v: _real(v) and v >= 0, "a number of at least 0"),
-    "batch_size": _whole(1),
-    "prefix": (lambda v: isinstance(v, str), "text"),
-    "truncate": _FLAG,
-    "source_language": _LANGUAGE,
-    "target_language": _LANGUAGE,
-    "max_new_tokens": _whole(1),
-    "min_new_tokens": _whole(0),
-    "no_repeat_ngram_size": _whole(0),
-    "repetition_penalty": _POSITIVE,
-    "num_beams": _whole(1),
-    "length_penalty": (lambda v: _real(v) and math.isfinite(v), "a number"),
-    "early_stopping": (lambda v: isinstance(v, bool) or v == "never", 'true, false or "never"'),
-    "do_sample": _FLAG,
-    "temperature": _POSITIVE,
-    "top_k": _whole(0),
-    "top_p": _SHARE,
-    "seed": _whole(0),
-    "lenience": _SHARE,
-}
+def _made(value: Any, method: str) -> bool:
+    return "_target_" in value if isinstance(value, dict) else hasattr(value, method) and not isinstance(value, type)

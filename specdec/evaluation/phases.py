@@ -17,20 +17,12 @@ def time_shares(system: System, sources: Sequence[list[int]]) -> dict[str, float
     engine = system.engine
     clock = _Clock(engine.verifier.device)
 
-    def timed_drafting(begin: Callable[..., Any]) -> Callable[..., Any]:
-        def begun(*arguments: Any, **options: Any) -> Any:
-            drafting = clock.timing("draft")(begin)(*arguments, **options)
-            wrappers.enter_context(_wrapped(drafting, "draft", clock.timing("draft")))
-            return drafting
-
-        return begun
-
     with ExitStack() as wrappers:
         for network in (engine.verifier, drafter_network(engine)):
             if hasattr(network, "encode"):
                 wrappers.enter_context(_wrapped(network, "encode", clock.timing("encode")))
         if engine.drafter is not None:
-            wrappers.enter_context(_wrapped(engine.drafter, "begin", timed_drafting))
+            wrappers.enter_context(_wrapped(engine.drafter, "draft", clock.timing("draft")))
         clock.timing("verify" if system.verify else "draft")(system)(sources)
     return {phase: seconds / sum(clock.seconds.values()) for phase, seconds in clock.seconds.items()}
 

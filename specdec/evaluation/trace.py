@@ -35,21 +35,23 @@ class Piece(NamedTuple):
     mark: Mark
 
 
-def trace(row: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> list[list[Piece]]:
+def trace(request: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> list[list[Piece]]:
     """The tokens of each round: those kept, those dropped, then the verifier's own. Beam search has no rounds."""
 
     def piece(before: list[int], token: int, mark: Mark) -> Piece:
         return Piece(_END if token in eos else _text(tokenizer, before, token), mark)
 
-    rounds, start, relaxed = [], 0, set(row.relaxed)
-    for block, kept in row.history:
+    rounds, start, relaxed = [], 0, set(request.relaxed)
+    for block, kept in request.history:
         pieces = []
         for offset, token in enumerate(block):
             mark: Mark = "dropped" if offset >= kept else "relaxed" if start + offset in relaxed else "accepted"
-            pieces.append(piece([*row.tokens[:start], *block[:offset]], token, mark))
+            pieces.append(piece([*request.tokens[:start], *block[:offset]], token, mark))
         own = start + kept
-        if own < len(row.tokens):  # or else the block itself ended the output
-            pieces.append(piece(row.tokens[:own], row.tokens[own], "corrected" if kept < len(block) else "added"))
+        if own < len(request.tokens):  # or else the block itself ended the output
+            pieces.append(
+                piece(request.tokens[:own], request.tokens[own], "corrected" if kept < len(block) else "added")
+            )
         rounds.append(pieces)
         start = own + 1
     return rounds
@@ -65,13 +67,13 @@ def _text(tokenizer: Tokenizer | None, before: list[int], token: int) -> str:
     return new[len(old) :]
 
 
-def print_trace(source: str, row: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> None:
-    """Show `row` on standard error, a line for each round."""
+def print_trace(source: str, request: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> None:
+    """Show `request` on standard error, a line for each round."""
     lines = [Text(_printable(source), style="bold")]
-    rounds = trace(row, tokenizer, eos)
+    rounds = trace(request, tokenizer, eos)
     for number, pieces in enumerate(rounds, 1):
         lines.append(Text.assemble((f"{number:4}  ", "dim"), *_runs(pieces)))
-    summary = f"{len(row.tokens)} tokens in {row.rounds} rounds"
+    summary = f"{len(request.tokens)} tokens in {request.rounds} rounds"
     used = {piece.mark for pieces in rounds for piece in pieces}
     legend = (part for mark in MEANINGS if mark in used for part in ("  ", _marked(MEANINGS[mark], mark)))
     lines.append(Text.assemble((f"      {summary}", "dim"), *legend, "\n"))

@@ -1,5 +1,7 @@
 """Choosing a device, and keeping its float32 arithmetic exact."""
 
+import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +11,13 @@ import torch
 from torch import Tensor
 
 from specdec.errors import SpecDecError
+
+CPU = torch.device("cpu")
+HOSTS = {"cpu"}  # the kinds of device whose values can be read without waiting for queued work
+
+
+def is_host(device: torch.device) -> bool:
+    return device.type in HOSTS
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -34,6 +43,20 @@ def upload_rows(rows: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """(rows, longest). Lengths mask the padding, so its value does not matter."""
     width = max(map(len, rows))
     return upload([row if len(row) == width else [*row, *[0] * (width - len(row))] for row in rows], device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor` on `device`, with no wait for the work queued there."""
+    if tensor.is_cpu and device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def total_memory(device: torch.device) -> float:
+    """In bytes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
 
 
 @contextmanager

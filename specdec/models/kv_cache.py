@@ -1,48 +1,45 @@
-"""Keys and values for every layer, allocated once, with a length for each row."""
+"""The KV cache: keys and values for every layer, with a length for each row."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from specdec.models.devices import upload
 
-_CLEARING_STEP = 32
-
 
 @dataclass
 class KVCache:
-    """Holds a source's keys and values (the *memory*), or those of the target so far (the *past*).
+    """Holds the keys and values of the target so far or, as a cross-attention cache, those of the sources.
 
-    Whatever lies beyond a row's length is masked, so rejecting tokens only lowers that length.
+    Whatever lies beyond a row's length is masked, so rejecting tokens only lowers that length. It must still be
+    finite, since 0 × NaN is NaN.
     """
 
     states: Tensor  # (layers, 2, rows, heads, capacity, head size)
     lengths: list[int]
-    cleared: int = 0
-    encoded: Tensor | None = None  # (rows, source, width): the encoder's output, in a memory fresh from it
+    encoded: Tensor | None = None  # (rows, source, width): the encoder's output, in a cache fresh from it
+    readers: list[int] = field(default_factory=list)  # the rows of a pass that share each source; if empty, one
 
-    def reserve(self, width: int) -> None:
-        """Make the first `width` columns usable.
-
-        A masked column still has to be finite, since 0 × NaN is NaN. Clearing on demand spares a short
-        output the cost of touching all the memory that the length limit allows for.
-        """
-        if width > self.cleared:
-            self.states[..., self.cleared : width + _CLEARING_STEP, :] = 0
-            self.cleared = width + _CLEARING_STEP
+    @property
+    def capacity(self) -> int:
+        return self.states.shape[4]
 
     def view(self, rows: int, width: int) -> Tensor:
-        """The states of the first `rows` rows and `width` columns, fit to attend to."""
-        self.reserve(width)
+        """The states of the first `rows` rows and `width` columns."""
         return self.states[:, :, :rows, :, :width]
 
-    def put(self, rows: list[int], other: "KVCache") -> None:
-        """Overwrite `rows` with the rows of `other`."""
-        width = max(other.lengths)
-        self.reserve(width)
-        for index, row in enumerate(rows):
-            self.states[:, :, row, :, :width] = other.states[:, :, index, :, :width]
-            self.lengths[row] = other.lengths[index]
+    def filled(self, length: int) -> "KVCache":
+        """This cache, with whatever it holds taken for `length` tokens in each row."""
+        self.lengths[:] = [length] * len(self.lengths)
+        return self
+
+    def put(self, rows: Sequence[int], other: "KVCache", origins: Sequence[int] = ()) -> None:
+        """Overwrite `rows` with the rows of `other`: its first, or else its `origins`."""
+        for row, origin in zip(rows, origins or range(len(rows)), strict=True):
+            length = self.lengths[row] = other.lengths[origin]
+            if length:
+                self.states[:, :, row, :, :length] = other.states[:, :, origin, :, :length]
 
     def gather(self, origins: dict[int, int]) -> None:
         """Give each row in `origins` what the row that it maps to holds now."""
@@ -54,3 +51,9 @@ class KVCache:
             used.index_copy_(2, rows, used.index_select(2, sources))
             for row, length in zip(moves, lengths, strict=True):
                 self.lengths[row] = length
+
+
+def bucket(size: int) -> int:
+    """The first of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that holds `size`."""
+    power = 1 << (size - 1).bit_length()
+    return power * 3 // 4 if size <= power * 3 // 4 else power

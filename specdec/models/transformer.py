@@ -130,8 +130,8 @@ class EncoderDecoder(Decoding):
 class Transformer(EncoderDecoder):
     """Autoregressive: any verifier, and the small models that draft for one."""
 
-    def decode(self, tokens: Tensor, memory: KVCache | None, past: KVCache | None = None) -> Tensor:
-        """(rows, tokens) -> (rows, tokens, width). With `past`, each row goes on from its length there."""
-        starts = None if past is None else past.lengths[: tokens.shape[0]]
+    def decode(self, tokens: Tensor, cross_kv_cache: KVCache | None, kv_cache: KVCache | None = None) -> Tensor:
+        """(rows, tokens) -> (rows, tokens, width). With `kv_cache`, each row goes on from its length there."""
+        starts = None if kv_cache is None else kv_cache.lengths[: tokens.shape[0]]
         x = self.decoder_input(self.embed(tokens), self.decoder_input.locate(tokens, starts))
-        return self.decoder(x, memory=memory, past=past)
+        return self.decoder(x, cross_kv_cache=cross_kv_cache, kv_cache=kv_cache)

@@ -1,7 +1,8 @@
 """The models that a config names, with a remedy for whichever is missing."""
 
 import logging
-from pathlib import Path
+from collections.abc import Mapping
+from typing import Any
 
 from hydra.utils import instantiate
 
@@ -9,9 +10,10 @@ from specdec.api.decoder import Decoder, load
 from specdec.api.pairing import DrafterName, split_drafter
 from specdec.config import Config
 from specdec.errors import SpecDecError
-from specdec.installation import CONF, PROGRAM
 from specdec.models.backends.selection import choose_kernels, choose_precision
 from specdec.models.devices import find_device
+from specdec.models.io.locating import locate
+from specdec.tasks.stages import require_trained
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +21,13 @@ log = logging.getLogger(__name__)
 def verifier_path(config: Config) -> str:
     if not config.verifier.path:
         raise SpecDecError("There is no verifier. Set verifier.path, or choose an experiment (see --help).")
-    return _trained(config.verifier.path, "verifier")
+    path, revision = _trained(config.verifier.path, "verifier", config), config.verifier.revision
+    return path if revision is None else str(locate(path, revision))
 
 
 def drafter_path(config: Config) -> str | None:
     path = config.drafter.named
-    return path and _trained(path, "drafter")
+    return path and _trained(path, "drafter", config)
 
 
 def drafter(config: Config) -> DrafterName:
@@ -32,8 +35,10 @@ def drafter(config: Config) -> DrafterName:
     if not config.drafter.function:
         return drafter_path(config)
     function = instantiate(config.drafter.function, _convert_="all")
-    if not callable(function):
-        raise SpecDecError("drafter.function makes nothing that can be called. Give a `_target_`, as in the manual.")
+    if not (callable(function) or hasattr(function, "draft")):
+        raise SpecDecError(
+            "drafter.function makes neither a function nor a drafter. Give a `_target_`, as in the manual."
+        )
     return function
 
 
@@ -43,20 +48,19 @@ def drafter_precision(config: Config) -> str:
     return choose_precision(config.drafter_precision, choose_kernels(device), device, for_drafter=True)
 
 
-def experiment_behind(path: str) -> str | None:
-    """The experiment of ours that leaves its model at `path`, if any."""
-    match Path(path).parts:
-        case ("outputs", experiment, "model") if (CONF / "experiment" / f"{experiment}.yaml").exists():
-            return experiment
-    return None
+def decoding(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`settings`, with a rule and logits processors made from each `_target_`."""
+
+    def made(part: Any) -> Any:
+        return instantiate(part, _convert_="all") if isinstance(part, dict) else part
+
+    processors = settings.get("logits_processors")
+    own = {"rule": made(settings.get("rule")), "logits_processors": processors and list(map(made, processors))}
+    return {**settings, **{name: part for name, part in own.items() if part}}
 
 
-def _trained(path: str, role: str) -> str:
-    model = str(split_drafter(path)[0] or path)
-    if (experiment := experiment_behind(model)) and not Path(model).exists():
-        raise SpecDecError(
-            f"There is no {role} in {model}. Train it with `{PROGRAM} experiment={experiment}`, or set {role}.path."
-        )
+def _trained(path: str, role: str, config: Config) -> str:
+    require_trained(str(split_drafter(path)[0] or path), role, config.name)
     return path
 
 

@@ -29,13 +29,12 @@ def collect_states(
             chunk = list(_first_tokens(waiting, min(_CHUNK_TOKENS, max(1024, pace * (seconds - summary.seconds) / 3))))
             if not chunk:
                 break
-            begun, rows = time.monotonic(), engine.rows(chunk, settings, margin=_MARGIN)
-            for row in rows:
-                row.states = States()
-            for batch in engine.rounds(rows, settings):
-                advance(sum(row.finish_reason is not None for row in batch))
+            begun, requests = time.monotonic(), engine.requests(chunk, settings, margin=_MARGIN)
+            for request in requests:
+                request.states = States(lasting=True)
+            engine.run(requests, advance)
             examples, used = [], store.bytes
-            for example in map(_example, rows):
+            for example in map(_example, requests):
                 used += 2 * (example.encoded.numel() + example.states.numel())
                 if full := used > space:
                     break
@@ -52,7 +51,11 @@ def _first_tokens(sources: Iterator[list[int]], tokens: float) -> Iterator[list[
             return
 
 
-def _example(row: Request) -> Example:
-    assert row.states is not None
-    states = torch.stack(row.states.target[: len(row.tokens)])
-    return Example(states[:0] if row.states.source is None else row.states.source, states, [row.lead[-1], *row.tokens])
+def _example(request: Request) -> Example:
+    assert request.states is not None
+    states = torch.stack(request.states.target[: len(request.tokens)])
+    return Example(
+        states[:0] if request.states.source is None else request.states.source,
+        states,
+        [request.prompt[-1], *request.tokens],
+    )

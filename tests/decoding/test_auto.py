@@ -5,11 +5,11 @@ import types
 
 import pytest
 
+from specdec.api.pairing import drafter_for
 from specdec.decoding.draft_length import auto
 from specdec.decoding.draft_length.costs import PassCost
-from specdec.decoding.engine import drafter_for
-from specdec.decoding.request import Draft
-from specdec.decoding.runner import Verifier
+from specdec.decoding.drafters.base import Draft, Drafter
+from specdec.decoding.engine import Engine
 from tests import tiny
 
 LENGTH = 60
@@ -24,14 +24,12 @@ class Machine:
         self.free, self.now = free, 0.0
         self.slowness = 1  # since the costs were measured
 
-    def seconds(self, rows, width):
-        return max(1.0, rows * width / self.free)
+    def seconds(self, requests, width):
+        return max(1.0, requests * width / self.free)
 
 
-class Stepper:
+class Stepper(Drafter):
     """Drafts a token a step, right or wrong on command, and moves the clock by what it says that it costs."""
-
-    reads_states = False
 
     block_size, largest_block = 4, 16
 
@@ -39,20 +37,21 @@ class Stepper:
         self.machine = machine
         self.outputs, self.step, self.right, self.confidence, self.now = outputs, step, True, 0.95, 0.0
 
-    def begin(self, job):
-        return self
-
-    def seconds(self, rows, size):
+    def seconds(self, requests, size):
         return self.step * size
 
-    def draft(self, rows, sizes, go_on=None):
+    def draft(self, requests, sizes, keep_drafting=None):
         for width in range(1, max(sizes) + 1):
             self.now += self.step * self.machine.slowness
-            rests = [self.outputs[tuple(row.source)][len(row.tokens) :] for row in rows]
+            rests = [self.outputs[tuple(request.source)][len(request.tokens) :] for request in requests]
             blocks = [rest[: min(width, size)] for rest, size in zip(rests, sizes, strict=True)]
             blocks = blocks if self.right else [[int(token == 0) for token in block] for block in blocks]
             draft = Draft(blocks, [[self.confidence] * len(block) for block in blocks])
-            if width < max(sizes) and go_on and not go_on(draft):
+            if (
+                width < max(sizes)
+                and keep_drafting
+                and not keep_drafting([own for own in draft.confidence if len(own) == width])
+            ):
                 break
         return draft
 
@@ -65,16 +64,16 @@ def outputs():
 @pytest.fixture
 def setup(outputs, monkeypatch):
     def make(free=8, step=0.1):
-        machine, score = Machine(free), Verifier.score
+        machine, score = Machine(free), Engine._score
         drafter = Stepper(outputs, step, machine)
         engine = tiny.engine(drafter=drafter)
         engine.cost = machine
 
-        def timed(verifier, rows, draft):
-            machine.now += machine.slowness * machine.seconds(len(rows), draft.width + 1)
-            return score(verifier, rows, draft)
+        def timed(engine, requests, draft):
+            machine.now += machine.slowness * machine.seconds(len(requests), draft.width + 1)
+            return score(engine, requests, draft)
 
-        monkeypatch.setattr(Verifier, "score", timed)
+        monkeypatch.setattr(Engine, "_score", timed)
         monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: drafter.now + machine.now))
         return engine, drafter
 
@@ -82,8 +81,10 @@ def setup(outputs, monkeypatch):
 
 
 def run(engine, sources, **settings):
-    rows = tiny.decode(engine, sources, **SETTINGS | {"batch_size": 1} | settings)
-    return types.SimpleNamespace(**{key: sum(getattr(row, key) for row in rows) for key in ("rounds", "drafted")})
+    requests = tiny.decode(engine, sources, **SETTINGS | {"batch_size": 1} | settings)
+    return types.SimpleNamespace(
+        **{key: sum(getattr(request, key) for request in requests) for key in ("rounds", "drafted")}
+    )
 
 
 def test_a_good_drafter_fills_the_block_that_is_free(setup):
@@ -122,9 +123,9 @@ def test_a_stall_of_the_machine_does_not_end_drafting(setup, monkeypatch):
 
 
 def test_a_slow_spell_is_not_believed_for_good(setup):
-    engine, _ = setup()
+    engine, drafter = setup()
     for _ in range(100):
-        engine._experience[False].drafting.record(15.0, 1.0)
+        engine._auto_length(drafter, False).experience.drafting.record(15.0, 1.0)
     run(engine, SOURCES[:24])
     assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
 
@@ -154,27 +155,27 @@ def test_under_sampling_a_blocks_length_is_settled_before_its_tokens_are_drawn(s
     engine, drafter = setup()
     calls, draft = [], drafter.draft
     monkeypatch.setattr(
-        drafter, "draft", lambda rows, sizes, go_on: calls.append((sum(sizes), go_on)) or draft(rows, sizes)
+        drafter,
+        "draft",
+        lambda requests, sizes, keep_drafting: calls.append((sum(sizes), keep_drafting)) or draft(requests, sizes),
     )
     counts = run(engine, SOURCES[:2], do_sample=True, top_k=1)
-    assert {go_on for _, go_on in calls} == {None}
+    assert {keep_drafting for _, keep_drafting in calls} == {None}
     assert counts.drafted == sum(size for size, _ in calls) > 0
 
 
 def test_a_drafter_catches_up_on_the_rounds_that_it_sat_out(monkeypatch):
     turns = itertools.cycle([True] + [False] * 7)
-    draft = auto.AutoBlocks.draft
-    monkeypatch.setattr(auto.AutoBlocks, "_best_size", lambda self, rows: (0.0, 3))
-    monkeypatch.setattr(auto.AutoBlocks, "learn", lambda self, verdicts: None)
-    monkeypatch.setattr(
-        auto.AutoBlocks, "draft", lambda self, rows: draft(self, rows) if next(turns) else Draft([[]] * len(rows))
-    )
-    rows = tiny.decode(tiny.engine(drafter=drafter_for(tiny.network())), SOURCES, batch_size=3, max_new_tokens=40)
-    assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
+    draft = auto.AutoDraftLength.draft
+    monkeypatch.setattr(auto.AutoDraftLength, "_best_size", lambda self: (0.0, 3))
+    monkeypatch.setattr(auto.AutoDraftLength, "learn", lambda self, verdicts: None)
+    monkeypatch.setattr(auto.AutoDraftLength, "draft", lambda *given: draft(*given) if next(turns) else None)
+    requests = tiny.decode(tiny.engine(drafter=drafter_for(tiny.network())), SOURCES, batch_size=3, max_new_tokens=40)
+    assert sum(request.accepted for request in requests) == sum(request.drafted for request in requests) > 0
 
 
 def test_measured_costs_never_fall_with_the_size_of_a_pass():
     cost = PassCost.of(tiny.network())
-    seconds = [cost.seconds(rows, 3) for rows in (1, 2, 5, 64, 5000)]
+    seconds = [cost.seconds(requests, 3) for requests in (1, 2, 5, 64, 5000)]
     assert seconds == sorted(seconds)
     assert seconds[0] > 0

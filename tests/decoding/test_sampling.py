@@ -7,9 +7,10 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from specdec.api.pairing import drafter_for
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.engine import drafter_for
-from specdec.decoding.rules.sampling import Sampling, draw
+from specdec.decoding.groups import group_by_policy
+from specdec.decoding.rules.sampling import RejectionSampling, draw
 from tests import tiny
 from tests.tiny import EOS
 
@@ -57,13 +58,13 @@ def exact_distribution(shaping, output=(), chance=1.0, network=None):
 def sample(drafter, on_device=False, **settings):
     settings = {"do_sample": True, "seed": 0, "max_new_tokens": LENGTH, "batch_size": 500} | settings
     engine = tiny.engine(verifier(), drafter)
-    engine.on_device = on_device
-    return tiny.decode(engine, [SOURCE] * SAMPLES, **settings)
+    with tiny.on_device(on_device):
+        return tiny.decode(engine, [SOURCE] * SAMPLES, **settings)
 
 
-def p_value(rows, exact):
+def p_value(requests, exact):
     """Of Pearson's chi-square test. Sequences expected under five times share one cell."""
-    counts = Counter(tuple(row.tokens) for row in rows)
+    counts = Counter(tuple(request.tokens) for request in requests)
     if not set(counts) <= set(exact):
         return 0.0
     cells = [(counts[sequence], SAMPLES * p) for sequence, p in exact.items()]
@@ -77,10 +78,10 @@ def p_value(rows, exact):
 @pytest.mark.parametrize("shaping", [{}, SHAPED])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_samples_follow_the_verifier_with_a_drafter_that_mostly_disagrees(name, shaping):
-    rows = sample(DRAFTERS[name](), **shaping)
-    assert p_value(rows, exact_distribution(shaping)) > 0.001
+    requests = sample(DRAFTERS[name](), **shaping)
+    assert p_value(requests, exact_distribution(shaping)) > 0.001
     if name != "none":
-        assert 0 < sum(row.accepted for row in rows) < 0.5 * sum(row.drafted for row in rows)
+        assert 0 < sum(request.accepted for request in requests) < 0.5 * sum(request.drafted for request in requests)
 
 
 @pytest.mark.parametrize("name", ["autoregressive", "combined"])
@@ -90,14 +91,14 @@ def test_samples_follow_the_verifier_when_drafts_stay_on_the_device(name):
 
 @pytest.mark.parametrize("name", ["autoregressive", "copy"])
 def test_that_test_fails_when_the_correction_is_broken(name, monkeypatch):
-    monkeypatch.setattr(Sampling, "correction", lambda self, p, q: p)
+    monkeypatch.setattr(RejectionSampling, "correction", lambda self, p, q: p)
     assert p_value(sample(DRAFTERS[name]()), exact_distribution({})) < 1e-9
 
 
 def test_lenience_keeps_more_and_bounds_how_much_likelier_a_token_gets():
     exact, lenient = (sample(DRAFTERS["autoregressive"](), lenience=value, block_size=1) for value in (1.0, 0.5))
-    assert sum(row.accepted for row in lenient) > 1.1 * sum(row.accepted for row in exact)
-    first = Counter(row.tokens[0] for row in lenient)
+    assert sum(request.accepted for request in lenient) > 1.1 * sum(request.accepted for request in exact)
+    first = Counter(request.tokens[0] for request in lenient)
     for token, p in enumerate(tiny.naive_scores(verifier(), SOURCE, [])[0].softmax(-1).tolist()):
         assert first[token] <= SAMPLES * p / 0.5 + 4 * math.sqrt(SAMPLES * p / 0.5)
 
@@ -116,15 +117,17 @@ def test_a_seed_gives_the_same_outputs_at_any_batch_size(name):
 @pytest.mark.parametrize("shaping", [SHAPED, {"top_p": 0.999, "temperature": 3.0}, {"top_p": 0.01}, {"top_k": 1}])
 def test_temperature_top_k_and_top_p_mean_what_they_do_in_transformers(shaping):
     scores = 3 * torch.randn(6, 700, generator=torch.manual_seed(0))
-    torch.testing.assert_close(Sampling(**shaping).distribution(scores), warped(scores, **shaping))
+    [group] = group_by_policy([tiny.request([EOS], do_sample=True, **shaping)] * 6)
+    ours = group.process(scores[:, None].clone(), torch.empty(6, 0, dtype=torch.long))[:, 0].softmax(-1)
+    torch.testing.assert_close(ours, warped(scores, **shaping))
 
 
 def test_the_settings_reach_the_drafter_too():
     engine = tiny.engine(drafter=drafter_for(tiny.network()))
-    rows = tiny.decode(
+    requests = tiny.decode(
         engine, tiny.sources(8), do_sample=True, seed=0, repetition_penalty=1.5, max_new_tokens=15, **SHAPED
     )
-    assert sum(row.accepted for row in rows) == sum(row.drafted for row in rows) > 0
+    assert sum(request.accepted for request in requests) == sum(request.drafted for request in requests) > 0
 
 
 def test_a_vanishing_temperature_is_greedy():

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdec.decoding.engine import drafter_for
+from specdec.api.pairing import drafter_for
 from specdec.evaluation import phases, timing
 from specdec.evaluation.memory import peak_bytes, weight_bytes
 from specdec.evaluation.systems import System
@@ -70,7 +70,7 @@ def test_each_moment_is_charged_to_one_phase_and_the_clocks_are_taken_off_again(
 
     shares = phases.time_shares(system, tiny.sources(2))
     assert all(spent.values()) and shares == pytest.approx({phase: spent[phase] / clock.now for phase in spent})
-    assert verifier.encode is encode and "begin" not in vars(engine.drafter)
+    assert verifier.encode is encode and "draft" not in vars(engine.drafter)
 
 
 def test_peak_memory_is_the_most_held_at_once():

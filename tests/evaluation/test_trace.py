@@ -2,7 +2,7 @@
 
 import pytest
 
-from specdec.decoding.request import Request
+from specdec.decoding.request import Verdict, until_eos
 from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length
 from specdec.evaluation.trace import print_trace, trace
 from tests import tiny
@@ -18,9 +18,10 @@ class Bytes:
 
 
 def decoded(*rounds, relaxed=()):
-    row = Request([1], limit=99, relaxed=list(relaxed))
+    row = tiny.request([1])
+    row.relaxed += relaxed
     for block, kept, token in rounds:
-        row.advance(list(block), kept, token[0], EOS)
+        row.advance(Verdict(list(block), kept, until_eos([*block[:kept], token[0]], EOS)))
     return row
 
 

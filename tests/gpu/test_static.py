@@ -1,24 +1,17 @@
 """The GPU path, as far as a CPU can run it: padded steps at fixed addresses, and rounds that read back once."""
 
 import copy
-import itertools
-import random
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from specdec.decoding.device_constraints import constrain
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.logits_processors import Constraints
-from specdec.decoding.request import UNREAD, Draft, Request
-from specdec.decoding.settings import Settings
-from specdec.models.backends.cuda_graphs import GraphedStack, bucket
+from specdec.models.backends.cuda_graphs import GraphedStack
 from specdec.models.backends.selection import for_inference, graphed
-from specdec.models.io.checkpoint import GenerationConfig
+from specdec.models.kv_cache import bucket
 from specdec.models.stack import Inputs
 from tests import tiny
-from tests.tiny import EOS, VOCAB
 
 CPU = torch.device("cpu")
 SHAPES = {
@@ -50,9 +43,12 @@ def static_engine(verifier, kind, capture=None):
 
     verifier = copy.deepcopy(verifier)
     drafter = None if kind == "none" else tiny.drafter(kind, verifier, ready)
-    engine = tiny.engine(ready(verifier), drafter)
-    engine.on_device = True
-    return engine
+    return tiny.engine(ready(verifier), drafter)
+
+
+def on_device(engine, sources, **settings):
+    with tiny.on_device():
+        return tiny.decode(engine, sources, **settings)
 
 
 def test_the_ladder_wastes_at_most_a_third():
@@ -67,9 +63,12 @@ def test_static_steps_write_what_dynamic_ones_do(shape, kind):
     dynamic = tiny.engine(verifier, tiny.drafter(kind, verifier))
     static = static_engine(verifier, kind)
     for settings in ({"block_size": 3, "batch_size": 5}, {"block_size": 4, "beta": 6, "tau": 3.0, **BANS}):
-        ours, theirs = (tiny.decode(engine, sources, max_new_tokens=14, **settings) for engine in (static, dynamic))
+        ours = on_device(static, sources, max_new_tokens=14, **settings)
+        theirs = tiny.decode(dynamic, sources, max_new_tokens=14, **settings)
         assert [(r.tokens, r.history, r.relaxed) for r in ours] == [(r.tokens, r.history, r.relaxed) for r in theirs]
-    assert tiny.tokens(static, sources, max_new_tokens=14) == tiny.tokens(dynamic, sources, max_new_tokens=14)
+    assert [r.tokens for r in on_device(static, sources, max_new_tokens=14)] == tiny.tokens(
+        dynamic, sources, max_new_tokens=14
+    )
     assert static.verifier.decoder.capture.replays > 10
 
 
@@ -106,7 +105,7 @@ def test_caches_in_use_are_never_shared_and_spare_ones_are_let_go():
 
 
 @pytest.mark.parametrize("settings", [{}, BANS, {"beta": 3}, {"do_sample": True, "temperature": 0.7, "top_k": 9}])
-@pytest.mark.parametrize("kind", ["none", "copy", "autoregressive", "spec", "states", "heads"])
+@pytest.mark.parametrize("kind", ["none", *tiny.DRAFTERS])
 def test_a_round_reads_from_the_device_once(kind, settings, monkeypatch):
     if kind == "none" and "beta" in settings:
         pytest.skip("there is no draft to relax the rule for")
@@ -116,16 +115,20 @@ def test_a_round_reads_from_the_device_once(kind, settings, monkeypatch):
         read = getattr(torch.Tensor, name)
         monkeypatch.setattr(torch.Tensor, name, lambda *given, read=read: reads.append(read) or read(*given))
     resolved = engine.settings({"max_new_tokens": 10, "batch_size": 2} | settings)
-    rounds = sum(1 for _ in engine.rounds(engine.rows(tiny.sources(3), resolved), resolved))
-    assert len(reads) == rounds
+    engine.add(*engine.requests(tiny.sources(3), resolved))
+    with tiny.on_device():
+        rounds = sum(1 for _ in iter(engine.step, []))
+    assert len(reads) == rounds > 3
 
 
 def step_inputs(stack):
     shape = stack.architecture
     past, memory = (torch.randn(stack.depth, 2, 2, shape.heads, keys, shape.head_size) for keys in (16, 8))
     starts, lengths, source_lengths = torch.tensor([[3, 0], [4, 2], [8, 5]])
-    inputs = Inputs(torch.randn(2, 4, shape.width), lengths=lengths, source_lengths=source_lengths, memory=memory)
-    return inputs._replace(starts=starts, past=past) if stack.causal else inputs
+    inputs = Inputs(
+        torch.randn(2, 4, shape.width), lengths=lengths, source_lengths=source_lengths, cross_kv_cache=memory
+    )
+    return inputs._replace(starts=starts, kv_cache=past) if stack.causal else inputs
 
 
 @pytest.mark.parametrize("options", [*SHAPES.values(), {"block_size": 3}])
@@ -156,40 +159,6 @@ def test_the_eager_step_takes_over_with_a_warning(capture, reason, caplog):
     assert tiny.tokens(engine, tiny.sources(3)) == tiny.tokens(tiny.engine(verifier), tiny.sources(3))
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_bans_on_the_device_equal_those_on_the_host(seed):
-    pick = random.Random(seed)
-
-    def some(most, least=0):
-        return [pick.randrange(3, 7) for _ in range(pick.randint(least, most))]
-
-    settings = Settings(
-        no_repeat_ngram_size=pick.randrange(5),
-        repetition_penalty=pick.choice([1, 1.5]),
-        min_new_tokens=pick.randrange(5),
-    )
-    banned = [some(3, 1) for _ in range(pick.randrange(4))]
-    generation = GenerationConfig(EOS, [EOS], pick.choice([None, 4]), pick.choice([[], [EOS]]), banned, some(2))
-    constraints = Constraints(settings, generation)
-    blocks = [some(3, 1), some(3), some(3)]
-    rows = [
-        Request([], len(tokens) + len(block) + pick.randint(1, 2), [EOS, *some(2)], tokens=tokens)
-        for block in blocks
-        for tokens in [some(7)]
-    ]
-    tokens = Draft(blocks).tokens(CPU)
-    drafts = (Draft(blocks), Draft([[UNREAD] * len(block) for block in blocks], unread=tokens))
-    for draft, within in itertools.product(drafts, (True, False)):
-        scores = torch.randn(3, tokens.shape[1] + 1 if within else 1, VOCAB, generator=torch.manual_seed(seed))
-        expected = scores.clone()
-        constraints.apply_within(expected, rows, blocks) if within else constraints.apply_after(
-            expected[:, 0], rows, blocks
-        )
-        constrain(constraints, scores, rows, draft, within)
-        for ours, theirs, block in zip(scores, expected, blocks, strict=True):
-            torch.testing.assert_close(ours[: len(block) + 1], theirs[: len(block) + 1])
-
-
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("kind", tiny.DRAFTERS)
 def test_decoding_makes_no_tensor_on_the_default_device(kind, on_device):
@@ -197,9 +166,10 @@ def test_decoding_makes_no_tensor_on_the_default_device(kind, on_device):
     engine = static_engine(verifier, kind) if on_device else tiny.engine(verifier, tiny.drafter(kind, verifier))
     for settings in ({}, {"beta": 2}, {"num_beams": 2}, {"do_sample": True, "seed": 1, "top_p": 0.9}):
         settings |= {"max_new_tokens": 7, "batch_size": 2, **BANS}
-        with torch.device("meta"):
-            outputs = tiny.tokens(engine, tiny.sources(3), **settings)
-        assert outputs == tiny.tokens(engine, tiny.sources(3), **settings)
+        with tiny.on_device(on_device):
+            with torch.device("meta"):
+                outputs = tiny.tokens(engine, tiny.sources(3), **settings)
+            assert outputs == tiny.tokens(engine, tiny.sources(3), **settings)
 
 
 @torch.no_grad()

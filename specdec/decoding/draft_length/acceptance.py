@@ -35,4 +35,4 @@ class Acceptance:
                 self._level(confidence[position]).record(kept)
 
     def _level(self, confidence: float) -> _Estimate:
-        return self._by_confidence[min(int(confidence * _LEVELS), _LEVELS - 1) if confidence > 0 else 0]  # NaN too
+        return self._by_confidence[int(min(confidence * _LEVELS, _LEVELS - 1)) if confidence > 0 else 0]  # NaN too

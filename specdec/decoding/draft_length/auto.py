@@ -1,11 +1,11 @@
-"""`block_size="auto"`: each round's block follows from what passes cost here and how drafts have fared.
+"""`block_size="auto"`: each round's draft length follows from what passes cost here and how drafts have fared.
 
 The aim is the most tokens a second. If decoding now writes `rate` tokens a second, one more drafted position is
 worth its time when the tokens that it can be expected to add exceed `rate` × that time.
 """
 
 import time
-from functools import cached_property
+from collections.abc import Mapping
 from itertools import accumulate
 from operator import mul
 
@@ -13,100 +13,96 @@ import torch
 
 from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.draft_length.experience import Experience
-from specdec.decoding.drafters.base import Drafter, Drafting
-from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Request, Verdict
-from specdec.decoding.rules.greedy import Strict
+from specdec.decoding.drafters.base import Draft, Drafter
+from specdec.decoding.request import Request, Verdict
+from specdec.models.devices import is_host
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
 _PROBE_SHARE = 0.01  # of the time, spent on trying a drafter that has not been paying
 _PROBE_SIZE = 2
 
 
-class AutoBlocks:
-    def __init__(self, drafter: Drafter, verifier: PassCost, experience: Experience, job: Job) -> None:
-        self.drafter, self.verifier, self.experience, self.job = drafter, verifier, experience, job
+class AutoDraftLength:
+    def __init__(self, drafter: Drafter, verifier: PassCost, samples: bool, device: torch.device) -> None:
+        self.drafter, self.verifier, self.experience, self.on_host = drafter, verifier, Experience(), is_host(device)
         # Under sampling, a block's length must not depend on the tokens drawn for it, or the output is biased.
         # Nor is a model's confidence worth waiting for a device.
-        self._by_confidence = isinstance(job.rule, Strict) and not (job.on_device and drafter.seconds(1, 1))
-        self._threads = torch.get_num_threads()
-        self._resting: tuple[int, float] | None = None  # the rows at which drafting does not pay, and a round's credit
-        self._rate = 0.0
-        self._guess = self._shown = Draft([])  # the last draft, and the part of it that was verified
+        self._by_confidence = not samples and (self.on_host or not drafter.seconds(1, 1))
+        self._costs: dict[tuple[int, int, int], tuple[list[float], list[float]]] = {}
+        self._batch = (0, 0, 0)  # the requests that draft, all the rows of the verifier's pass, and the threads
+        self._resting = False  # drafting does not pay for that batch
         self._resumed = False
+        self._rate = 0.0
+        self._guesses: dict[Request, tuple[list[int], list[float] | None]] = {}  # with what was not shown of them
         self._timed: tuple[float, float] | None = None  # when this round's verifying began, and what it should take
 
-    @cached_property
-    def _drafting(self) -> Drafting:
-        return self.drafter.begin(self.job)
-
-    def draft(self, rows: list[Request]) -> Draft:
-        experience = self.experience
+    def draft(self, requests: list[Request], rows: int) -> Draft | None:
+        """Blocks for `requests`, if any are worth verifying in a pass of `rows` rows."""
+        experience, batch = self.experience, (len(requests), rows, torch.get_num_threads())
         # Until the next probe nothing is learned, so the answer stands. A small model's step would feel the asking.
-        if self._resting and self._resting[0] == len(rows) and experience.credit < 0:
-            experience.credit += self._resting[1]
-            return Draft([[] for _ in rows])
-        verifying, drafting = self._seconds(len(rows))
-        self._rate, size = self._best_size(len(rows))
+        resting = self._resting and batch == self._batch and experience.credit < 0
+        self._batch, self._guesses, self._timed = batch, {}, None
+        verifying, drafting = self._seconds()
+        self._rate, size = (self._rate, 0) if resting else self._best_size()
         # A probe is drafted, and held against the token that the verifier writes anyway.
         probing = not size and experience.credit >= 0
         if not size:
             experience.credit += _PROBE_SHARE * verifying[0]
         free = not drafting[-1] and self._by_confidence  # then its confidence alone can decide
-        most = self.job.largest_block if free or (size and self._by_confidence) else size or probing * _PROBE_SIZE
+        largest = self.drafter.largest_block
+        most = largest if free or (size and self._by_confidence) else min(size or probing * _PROBE_SIZE, largest)
+        resumed, self._resumed, self._resting = self._resumed, not size, not most
+        if not most or not any(sizes := [request.room(most) for request in requests]):
+            return None
 
-        self._guess = self._shown = Draft([[] for _ in rows])
-        sizes = [row.room(min(most, self.job.largest_block)) for row in rows]
-        if any(sizes):
-            begun = time.perf_counter()
-            self._guess = self._drafting.draft(rows, sizes, self._go_on if self._by_confidence else None)
-            self._shown = self._trimmed(self._guess) if self._by_confidence else self._guess
-            spent = time.perf_counter() - begun
-            if not size:
-                experience.credit -= 0 if free else spent
-                experience.doubt_timing()
-            elif (bare := drafting[self._guess.width]) and not self._resumed:  # catching up is not typical
-                # A device is still at work when the host is done.
-                experience.drafting.record(max(spent, bare) if self.job.on_device else spent, bare)
-                self._timed = None if self.job.on_device else (begun + spent, verifying[self._shown.width])
-        self._resumed = not size
-        self._resting = None if most else (len(rows), _PROBE_SHARE * verifying[0])
-        return self._shown
+        begun = time.perf_counter()
+        shown = guess = self.drafter.draft(requests, sizes, self._keep_drafting if self._by_confidence else None)
+        if self._by_confidence:
+            assert guess.confidence is not None
+            self._guesses = dict(zip(requests, zip(guess.blocks, guess.confidence, strict=True), strict=True))
+            shown = self._trimmed(guess, guess.confidence)
+        else:
+            self._guesses = dict.fromkeys(requests, ([], None))
+        spent = time.perf_counter() - begun
+        if not size:
+            experience.credit -= 0 if free else spent
+            experience.doubt_timing()
+        elif (bare := drafting[guess.width]) and not resumed:  # catching up is not typical
+            # A device is still at work when the host is done.
+            experience.drafting.record(spent if self.on_host else max(spent, bare), bare)
+            self._timed = (begun + spent, verifying[shown.width]) if self.on_host else None
+        return shown
 
-    def learn(self, verdicts: list[Verdict]) -> None:
-        if self._resting:
-            return
+    def learn(self, verdicts: Mapping[Request, Verdict]) -> None:
+        """Hear how the last draft fared."""
         if self._timed:
-            (begun, expected), self._timed = self._timed, None
+            begun, expected = self._timed
             self.experience.verifying.record(time.perf_counter() - begun, expected)
-        guess = self._guess
-        for index, (block, (kept, token)) in enumerate(zip(guess.blocks, verdicts, strict=True)):
+        for request, (guessed, confidence) in self._guesses.items():
+            block, kept, tokens, *_ = verdicts[request]
             # The verifier's own token also judges the first drafted token that it was not shown.
-            unseen = kept == len(self._shown.blocks[index]) < len(block)
-            outcomes = [True] * kept + [unseen and block[kept] == token] * (kept < len(block))
-            if outcomes:
-                self.experience.acceptance.record(outcomes, guess.confidence[index] if guess.confidence else None)
+            unseen = [guessed[kept] == tokens[-1]] if kept == len(block) < len(guessed) else []
+            self.experience.acceptance.record([True] * kept + [False] * (kept < len(block)) + unseen, confidence)
 
-    def _seconds(self, rows: int) -> tuple[list[float], list[float]]:
+    def _seconds(self) -> tuple[list[float], list[float]]:
         """Of verifying and of bare drafting, for each block size from 0."""
-        costs, key = self.experience.costs, (rows, self.job.largest_block, self._threads)
-        if key not in costs:
-            sizes = range(self.job.largest_block + 1)
-            costs[key] = (
+        if self._batch not in self._costs:
+            (drafting, rows, _), sizes = self._batch, range(self.drafter.largest_block + 1)
+            self._costs[self._batch] = (
                 [self.verifier.seconds(rows, size + 1) for size in sizes],
-                [self.drafter.seconds(rows, size) if size else 0.0 for size in sizes],
+                [self.drafter.seconds(drafting, size) if size else 0.0 for size in sizes],
             )
-        return costs[key]
+        return self._costs[self._batch]
 
-    def _best_size(self, rows: int) -> tuple[float, int]:
-        """The best tokens a second that a fixed block size promises each row, and that size."""
-        verifying, drafting = self._seconds(rows)
+    def _best_size(self) -> tuple[float, int]:
+        """The best tokens a second that a fixed block size promises a row, on average, and that size."""
+        (verifying, drafting), share = self._seconds(), self._batch[0] / self._batch[1]
         acceptance, overhead = self.experience.acceptance, self.experience.overhead
         best, best_size = _MARGIN / verifying[0], 0
         tokens = survival = 1.0
         for size in range(1, len(verifying)):
             survival *= acceptance.at(size - 1)
-            tokens += survival
+            tokens += share * survival
             rate = tokens / (verifying[size] + overhead * drafting[size])
             if rate > best:
                 best, best_size = rate, size
@@ -118,26 +114,22 @@ class AutoBlocks:
         """The chance that a block is kept up to each of its tokens."""
         return list(accumulate(map(self.experience.acceptance.given, confidence), mul))
 
-    def _go_on(self, draft: Draft) -> bool:
-        assert draft.confidence is not None
-        size, rows = draft.width, len(draft.blocks)
-        verifying, drafting = self._seconds(rows)
-        open_rows = zip(draft.blocks, draft.confidence, strict=True)
-        alive = sum(
-            self._survival(c)[-1] for block, c in open_rows if len(block) == size and block[-1] not in self.job.eos
-        )
-        gain = alive / rows * self.experience.acceptance.at(size)
+    def _keep_drafting(self, growing: list[list[float]]) -> bool:
+        (verifying, drafting), size = self._seconds(), max(map(len, growing), default=0)
+        if size >= self.drafter.largest_block:
+            return False
+        alive = sum([1.0, *self._survival(confidence)][-1] for confidence in growing)
+        gain = alive / self._batch[1] * self.experience.acceptance.at(size)
         cost = verifying[size + 1] - verifying[size] + self.experience.overhead * (drafting[size + 1] - drafting[size])
         return gain > self._rate * cost
 
-    def _trimmed(self, draft: Draft) -> Draft:
+    def _trimmed(self, draft: Draft, confidences: list[list[float]]) -> Draft:
         """The draft cut to the width that is best worth verifying, now that drafting it is paid for."""
-        assert draft.confidence is not None
-        verifying, _ = self._seconds(len(draft.blocks))
         gains = [0.0] * (draft.width + 1)
-        for confidence in draft.confidence:
+        for confidence in confidences:
             for size, chance in enumerate(self._survival(confidence), 1):
-                gains[size] += chance / len(draft.blocks)
-        worth = [gain - self._rate * seconds for gain, seconds in zip(accumulate(gains), verifying, strict=False)]
+                gains[size] += chance / self._batch[1]
+        costs = self._seconds()[0]
+        worth = [gain - self._rate * seconds for gain, seconds in zip(accumulate(gains), costs, strict=False)]
         width = worth.index(max(worth))
-        return Draft([block[:width] for block in draft.blocks])
+        return Draft(draft.tokens[:, :width], sizes=[min(size, width) for size in draft.sizes])

@@ -14,7 +14,7 @@ from specdec.models.transformer import Decoding, Transformer
 Pass = Callable[[], Tensor]
 
 _LADDER = (1, 2, 4, 6, 8, 12, 16, 24, 48, 96, 192, 384, 768)  # tokens in a pass
-_GPU_LADDER = (1, 24, 192, 768)  # its cost is flat for longer, and each rung has a graph to capture
+_GPU_LADDER = (1, 24, 192, 768)  # its cost is flat for longer, and each size has a graph to capture
 _BUDGET = 0.35  # seconds of measuring
 SOURCE_LENGTH = 16
 
@@ -56,18 +56,18 @@ class PassCost:
 
     @torch.inference_mode()
     def _measure(self) -> list[float]:
-        """Climb the ladder for a third of the budget, then repeat those rungs and keep the best of each."""
+        """Climb the ladder for a third of the budget, then repeat those sizes and keep the best of each."""
         ladder = self.ladder
         curve = [self._time(tokens) for tokens in ladder] if ladder is _GPU_LADDER else []
         begun = time.perf_counter()
         while len(curve) < 2 or (len(curve) < len(ladder) and time.perf_counter() - begun < _BUDGET / 3):
             curve.append(self._time(ladder[len(curve)]))
         for _ in range(4):
-            for rung, best in enumerate(curve):
+            for step, best in enumerate(curve):
                 if time.perf_counter() - begun < _BUDGET:
-                    curve[rung] = min(best, self._time(ladder[rung]))
+                    curve[step] = min(best, self._time(ladder[step]))
         # Noise only ever adds time, and a wider pass is never cheaper.
-        return [min(curve[rung:]) for rung in range(len(curve))]
+        return [min(curve[step:]) for step in range(len(curve))]
 
     def _time(self, tokens: int) -> float:
         rows = -(-tokens // 24)
@@ -77,18 +77,11 @@ class PassCost:
         return time.perf_counter() - begun
 
 
-def blank(cache: KVCache, length: int, columns: int) -> KVCache:
-    cache.lengths[:] = [length] * len(cache.lengths)
-    cache.reserve(columns)
-    return cache
-
-
-def blank_memory(network: Decoding, rows: int) -> KVCache:
-    return blank(network.new_cache(rows, SOURCE_LENGTH), SOURCE_LENGTH, SOURCE_LENGTH)
+def blank_sources(network: Decoding, rows: int) -> KVCache | None:
+    """A cross-attention cache to time a pass with, if the network reads one."""
+    return network.new_cache(rows, SOURCE_LENGTH).filled(SOURCE_LENGTH) if network.decoder.cross else None
 
 
 def _autoregressive_pass(network: Transformer, rows: int, width: int) -> Pass:
-    tokens = network.pad([[0] * width] * rows)
-    memory = None if network.encoder is None else blank_memory(network, rows)
-    past = blank(network.new_cache(rows, width), 0, width)
-    return lambda: network.logits(network.decode(tokens, memory, past))
+    tokens, caches = network.pad([[0] * width] * rows), (blank_sources(network, rows), network.new_cache(rows, width))
+    return lambda: network.logits(network.decode(tokens, *caches))

@@ -25,7 +25,6 @@ class Experience:
         self.acceptance = Acceptance()
         self.drafting, self.verifying = Slowness(1.2), Slowness(1.0)
         self.credit = 0.0  # seconds saved up for the next probe
-        self.costs: dict[tuple[int, int, int], tuple[list[float], list[float]]] = {}  # by rows, block and threads
 
     @property
     def overhead(self) -> float:

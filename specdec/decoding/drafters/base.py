@@ -1,83 +1,79 @@
 """What a drafter must do. Exactness never rests on it: a wrong draft costs only time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from specdec.decoding.job import Job
-from specdec.decoding.request import UNREAD, Draft, Request
-from specdec.decoding.rules.greedy import best_tokens
+from specdec.decoding.request import Request
+from specdec.models.devices import CPU, send, upload, upload_rows
 
-GoOn = Callable[[Draft], bool]
+KeepDrafting = Callable[[list[list[float]]], bool]  # is given the confidences of the blocks that could still grow
 
 
-class Drafting(Protocol):
-    """A drafter at work on one job. Whatever it caches lives here, so that jobs can run side by side."""
+class Draft:
+    """A block for each request, from lists of token ids or from a (batch, width) tensor with each block's size.
 
-    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        """Guess up to `sizes[i]` tokens after those of `rows[i]`. It may not have seen the latest rounds.
+    confidence: the drafter's in each token, from 0 to 1.
+    probs: (batch, width, vocab) that the tokens were sampled from. Without them, they count as certain.
+    """
 
-        With `go_on`, the draft carries confidences, and a drafter that pays for each token asks before the next.
-        """
+    def __init__(
+        self,
+        blocks: Sequence[Sequence[int]] | Tensor,
+        confidence: list[list[float]] | None = None,
+        probs: Tensor | None = None,
+        sizes: list[int] | None = None,
+    ) -> None:
+        self.tokens = blocks if isinstance(blocks, Tensor) else upload_rows(blocks, CPU)
+        self._lists = None if isinstance(blocks, Tensor) else blocks
+        self.sizes = list(map(len, blocks)) if sizes is None else sizes
+        self.confidence, self.probs, self.width = confidence, probs, self.tokens.shape[1]
+
+    @classmethod
+    def empty(cls, rows: int, device: torch.device = CPU) -> "Draft":
+        return cls(torch.empty(rows, 0, dtype=torch.long, device=device), sizes=[0] * rows)
+
+    @property
+    def blocks(self) -> list[list[int]]:
+        """As lists, for which a GPU has to be waited for."""
+        lists = self.tokens.tolist() if self._lists is None else self._lists
+        return [list(tokens[:size]) for tokens, size in zip(lists, self.sizes, strict=True)]
+
+    def to(self, device: torch.device) -> "Draft":
+        if self.tokens.device != device:
+            self.tokens = send(self.tokens, device)
+        return self
+
+    def spread(self, drafts: list[bool]) -> "Draft":
+        """This draft in the rows of a larger batch that `drafts` marks. The others' blocks are empty."""
+        places, sizes = upload([row for row, own in enumerate(drafts) if own], CPU), iter(self.sizes)
+
+        def wider(part: Tensor) -> Tensor:
+            return part.new_zeros(len(drafts), *part.shape[1:]).index_copy_(0, send(places, part.device), part)
+
+        probs = None if self.probs is None else wider(self.probs)
+        return Draft(wider(self.tokens), None, probs, [next(sizes) if own else 0 for own in drafts])
 
 
 class Drafter(Protocol):
-    block_size: int  # for "auto" wherever the block size can change the output
-    largest_block: int  # the most that "auto" may try
-    reads_states: bool  # whether `Request.states` must be kept for it
+    """Only `draft` has to be written. The rest has these defaults."""
 
-    def begin(self, job: Job) -> Drafting: ...
+    block_size: int = 8  # for "auto" wherever the block size can change the output
+    largest_block: int = 8  # the most that "auto" may try
+    reads_states: bool = False  # whether `Request.states` must be kept for it
+
+    def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
+        """Guess up to `sizes[i]` tokens after those of `requests[i]`. It may have been left out of earlier rounds.
+
+        With `keep_drafting`, the draft has confidences, and a drafter that pays by the token asks before each.
+        """
 
     def seconds(self, rows: int, size: int) -> float:
-        """Roughly what drafting `size` tokens for `rows` rows takes on this machine, encoding aside."""
+        """Roughly what drafting `size` tokens for `rows` requests takes on this machine, encoding aside."""
+        return 0.0
 
-
-def in_vocabulary(scores: Tensor, vocab_size: int) -> Tensor:
-    """A drafter's scores over the verifier's vocabulary. Tokens that it lacks get no probability."""
-    missing = vocab_size - scores.shape[-1]
-    return torch.nn.functional.pad(scores, (0, missing), value=-torch.inf) if missing else scores
-
-
-def draft_in_order(
-    scores_after: Callable[[Draft, int], Tensor],
-    job: Job,
-    rows: list[Request],
-    sizes: list[int],
-    go_on: GoOn | None,
-    shortlist: Tensor | None = None,
-) -> Draft:
-    """Choose a block token by token, under the job's constraints and by its rule.
-
-    `scores_after(draft, n)` gives (rows, vocab) scores for position n, after the blocks so far. With a
-    `shortlist` it scores just those tokens.
-    """
-    draft = Draft([[] for _ in rows], [[] for _ in rows] if go_on else None, eos=job.eos)
-    distributions = []
-    wanted = [size > 0 for size in sizes]
-    for position in range(max(sizes)):
-        scores = scores_after(draft, position)
-        if shortlist is not None and job.plainly_greedy:
-            tokens = shortlist[best_tokens(scores)]
-        else:
-            if shortlist is not None:
-                scores = scores.new_full((len(rows), job.vocab_size), -torch.inf).index_copy_(1, shortlist, scores)
-            scores = in_vocabulary(scores, job.vocab_size)
-            job.constrain_after(scores, rows, draft)
-            tokens, distribution = job.rule.propose(scores, rows, wanted)
-            distributions += [] if distribution is None else [distribution]
-        if job.on_device:
-            draft.unread = torch.cat([*([] if draft.unread is None else [draft.unread]), tokens[:, None]], dim=1)
-        sureness = scores.softmax(-1).amax(-1).tolist() if go_on else []
-        for index, token in enumerate([UNREAD] * len(rows) if job.on_device else tokens.tolist()):
-            if wanted[index]:
-                draft.blocks[index].append(token)
-                if draft.confidence is not None:
-                    draft.confidence[index].append(sureness[index])
-                wanted[index] = token not in job.eos and position + 1 < sizes[index]
-        if not any(wanted) or (go_on and not go_on(draft)):
-            break
-    if distributions:
-        draft.distributions = torch.stack(distributions, dim=1)
-    return draft
+    def clear(self) -> None:
+        """Free whatever it caches."""
+        return None

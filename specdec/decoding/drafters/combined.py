@@ -1,63 +1,53 @@
-"""Copying from the source beside another drafter: each round, a row takes whichever promises it more."""
+"""Copying from the source beside another drafter: each round, a request takes whichever promises it more."""
 
-from torch import Tensor
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from specdec.decoding.drafters.base import Drafter, Drafting, GoOn
+import torch
+from torch.nn.functional import pad
+
+from specdec.decoding.drafters.base import Draft, Drafter, KeepDrafting
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Request
+from specdec.decoding.request import Request
+from specdec.models.devices import upload
 
-_PRIOR = 2.0  # tokens that the model is taken to get accepted, until a row has shown otherwise
-_MEMORY = 0.7  # the weight that a row's estimate keeps at each of the model's rounds
+_PRIOR = 2.0  # tokens that the model is taken to get accepted, until a request has shown otherwise
+_MEMORY = 0.7  # the weight that a request's estimate keeps at each of the model's rounds
 
 
-class CombinedDrafter:
+class CombinedDrafter(Drafter):
+    """A request's choice rests on its own past alone, so it is the same in any batch, and cannot bias a sample."""
+
     def __init__(self, model: Drafter) -> None:
         self.model, self.copier = model, CopyDrafter()
         self.block_size, self.reads_states = model.block_size, model.reads_states
         self.largest_block = max(model.largest_block, self.copier.block_size)
+        # The model's promise for each request, and the round that it was last asked to draft.
+        self._promises: WeakKeyDictionary[Request, tuple[float, int | None]] = WeakKeyDictionary()
 
-    def begin(self, job: Job) -> "_Drafting":
-        return _Drafting(self.model.begin(job), self.copier.begin(job))
+    def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
+        copied = self.copier.draft(requests, sizes)
+        assert copied.confidence is not None
+        copies = [self._copies(request, sure) for request, sure in zip(requests, copied.confidence, strict=True)]
+        sizes = [0 if copy else size for copy, size in zip(copies, sizes, strict=True)]
+        if not any(sizes):
+            return copied
+        draft = self.model.draft(requests, sizes, keep_drafting)
+        return _merged(draft, copied, copies) if any(copies) else draft
+
+    def _copies(self, request: Request, confidence: list[float]) -> bool:
+        promise, asked = self._promises.get(request, (_PRIOR, None))
+        if asked is not None and asked < request.rounds:
+            promise = _MEMORY * promise + (1 - _MEMORY) * request.history[asked][1]
+        copies = _expected(confidence) > promise
+        self._promises[request] = promise, None if copies else request.rounds
+        return copies
 
     def seconds(self, rows: int, size: int) -> float:
         return self.model.seconds(rows, size)
 
-
-class _Drafting:
-    """A row's choice rests on its own past alone, so it is the same in any batch, and cannot bias a sample."""
-
-    def __init__(self, model: Drafting, copier: Drafting) -> None:
-        self.model, self.copier = model, copier
-        self.promise: dict[Request, float] = {}  # the model's
-        self.asked: dict[Request, int] = {}  # the round that the model last drafted
-
-    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        self.promise = {row: self._updated(row) for row in rows}
-        copied = self.copier.draft(rows, sizes)
-        assert copied.confidence is not None
-        copies = [_expected(sure) > self.promise[row] for row, sure in zip(rows, copied.confidence, strict=True)]
-        self.asked = {row: row.rounds for row, copy in zip(rows, copies, strict=True) if not copy}
-        sizes = [0 if copy else size for copy, size in zip(copies, sizes, strict=True)]
-        if not any(sizes):
-            draft = Draft([[] for _ in rows], [[] for _ in rows])
-        else:
-            draft = self.model.draft(rows, sizes, go_on)
-        if any(copies):
-            draft.read()
-            for index in (index for index, copy in enumerate(copies) if copy):
-                draft.blocks[index] = copied.blocks[index]
-                if draft.confidence is not None:
-                    draft.confidence[index] = copied.confidence[index]
-            if draft.distributions is not None:
-                draft.distributions = _with_certain(draft, draft.distributions, copies)
-        return draft
-
-    def _updated(self, row: Request) -> float:
-        promise = self.promise.get(row, _PRIOR)
-        if self.asked.get(row, row.rounds) < row.rounds:
-            return _MEMORY * promise + (1 - _MEMORY) * row.history[self.asked[row]][1]
-        return promise
+    def clear(self) -> None:
+        self.model.clear()
 
 
 def _expected(confidence: list[float]) -> float:
@@ -69,11 +59,18 @@ def _expected(confidence: list[float]) -> float:
     return total
 
 
-def _with_certain(draft: Draft, distributions: Tensor, copies: list[bool]) -> Tensor:
-    """The model's `distributions`, in which the rows that copy were sure of their tokens."""
-    tokens = draft.tokens(distributions.device)[..., None]
-    merged = distributions.new_zeros(len(copies), draft.width, distributions.shape[2]).scatter_(2, tokens, 1.0)
-    width = min(draft.width, distributions.shape[1])  # on a device the model drafts on past an EOS
-    for index in (index for index, copy in enumerate(copies) if not copy):
-        merged[index, :width] = distributions[index, :width]
-    return merged
+def _merged(model: Draft, copied: Draft, copies: list[bool]) -> Draft:
+    """The model's draft, with the blocks of the rows that copy. Those were sure of their tokens."""
+
+    def each(theirs: list[Any], ours: list[Any]) -> list[Any]:
+        return [own if copy else other for other, own, copy in zip(theirs, ours, copies, strict=True)]
+
+    sizes, device = each(model.sizes, copied.sizes), model.tokens.device
+    copying, width = upload(copies, device, torch.bool)[:, None], max(sizes)
+    ours, theirs = (pad(draft.to(device).tokens, (0, width - draft.width)) for draft in (copied, model))
+    tokens = torch.where(copying, ours, theirs)
+    probs = None if model.probs is None else pad(model.probs, (0, 0, 0, width - model.width))
+    if probs is not None:
+        probs = torch.where(copying[..., None], torch.zeros_like(probs).scatter_(2, tokens[..., None], 1.0), probs)
+    confidence = model.confidence and copied.confidence and each(model.confidence, copied.confidence)
+    return Draft(tokens, confidence, probs, sizes)

@@ -1,42 +1,32 @@
-"""Drafting by copying from the source (aggressive decoding, Sun et al. 2021)."""
+"""Prompt lookup: drafting by copying from the source (aggressive decoding, Sun et al. 2021)."""
 
 from collections import defaultdict
+from weakref import WeakKeyDictionary
 
-from specdec.decoding.drafters.base import GoOn
-from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Request, until_eos
+from specdec.decoding.drafters.base import Draft, Drafter, KeepDrafting
+from specdec.decoding.request import Request, until_eos
 
 _LONGEST_MATCH = 10  # a longer match is no surer
 
 
-class CopyDrafter:
+class CopyDrafter(Drafter):
     """Finds the longest end of the output that occurs in the source, and copies what follows it there."""
 
-    block_size = 8
     largest_block = 32
-    reads_states = False
 
-    def begin(self, job: Job) -> "_Drafting":
-        return _Drafting(job)
+    def __init__(self) -> None:
+        self._cursors: WeakKeyDictionary[Request, _Cursor] = WeakKeyDictionary()
 
-    def seconds(self, rows: int, size: int) -> float:
-        return 0.0
-
-
-class _Drafting:
-    def __init__(self, job: Job) -> None:
-        self.eos, self.prompted = job.eos, job.prompted
-        self.cursors: dict[Request, _Cursor] = {}
-
-    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        self.cursors = {row: self.cursors.get(row) or _Cursor(row.source) for row in rows}
+    def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
         blocks, confidence = [], []
-        for row, size in zip(rows, sizes, strict=True):
-            cursor, output = self.cursors[row], row.lead + row.tokens if self.prompted else row.tokens
-            if self.prompted:  # prompt and output are one text, which can repeat any part of itself
+        for request, size in zip(requests, sizes, strict=True):
+            cursor = self._cursors.get(request) or self._cursors.setdefault(request, _Cursor(request.source))
+            output = request.tokens
+            if request.prompt is request.source:  # prompt and output are one text, which can repeat any part of itself
+                output = request.prompt + output
                 cursor.extend(output[len(cursor.source) :])
             start, matched = cursor.find(output)
-            block = until_eos(cursor.source[start : start + size], self.eos)
+            block = until_eos(cursor.source[start : start + size], request.policy.eos)
             blocks.append(block)
             # Each token that is accepted makes the match one longer for the next.
             confidence.append([min(matched + n, _LONGEST_MATCH) / _LONGEST_MATCH for n in range(len(block))])

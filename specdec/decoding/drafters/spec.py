@@ -3,69 +3,59 @@
 import torch
 from torch import Tensor
 
-from specdec.decoding.draft_length.costs import SOURCE_LENGTH, Pass, PassCost, blank_memory
-from specdec.decoding.drafters.base import GoOn, draft_in_order, in_vocabulary
-from specdec.decoding.job import Job
-from specdec.decoding.request import UNREAD, Draft, Request, until_eos
-from specdec.decoding.rules.greedy import best_tokens
-from specdec.decoding.runner import known, readable, seats_for
+from specdec.decoding.draft_length.costs import SOURCE_LENGTH, Pass, PassCost, blank_sources
+from specdec.decoding.drafters.base import Draft, Drafter, KeepDrafting
+from specdec.decoding.drafters.choosing import draft_in_order, in_vocabulary, plainly_greedy
+from specdec.decoding.request import Request, until_eos
+from specdec.decoding.runner import ModelRunner, known, readable
+from specdec.models.backends.reductions import argmax
+from specdec.models.devices import is_host
 from specdec.models.drafters.spec import SpecDrafter
 
 _TYPICAL_PREFIX = 10
 
 
-class BlockDrafter:
-    reads_states = False
-
+class BlockDrafter(Drafter):
     def __init__(self, network: SpecDrafter) -> None:
-        self.network = network
+        self.network, self.runner = network, ModelRunner(network)
         self.block_size = self.largest_block = network.block_size
         self.cost = PassCost(network, self._blank_pass)
+        self._sources: Tensor | None = None
 
-    def begin(self, job: Job) -> "_Drafting":
-        return _Drafting(self.network, job)
+    def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
+        policy, sizes = requests[0].policy, [min(size, self.block_size) for size in sizes]
+        logits = in_vocabulary(self._predict(requests, max(sizes)), policy.vocab_size)
+        if not plainly_greedy(requests):
+            return draft_in_order(lambda n, _: logits[:, n].contiguous(), requests, sizes, keep_drafting)
+        draft = Draft(argmax(logits), sizes=sizes)
+        if not is_host(logits.device):
+            return draft
+        blocks = [until_eos(block, policy.eos) for block in draft.blocks]
+        if keep_drafting is None:
+            return Draft(blocks)
+        sureness = logits.softmax(-1).amax(-1).tolist()
+        return Draft(blocks, [sure[: len(block)] for sure, block in zip(sureness, blocks, strict=True)])
+
+    def _predict(self, requests: list[Request], size: int) -> Tensor:
+        """(batch, size, vocab). There are always as many masks as in training: their number changes the guess."""
+        network = self.network
+        if network.architecture.copy_source and requests != self.runner.requests:
+            self._sources = network.pad([readable(network, request.source) for request in requests])
+        self.runner.assign(requests)
+        inputs = [known(network, request.tokens) + [network.mask] * network.block_size for request in requests]
+        hidden = self.runner.forward(network.pad(inputs), list(map(len, inputs)), self._sources)
+        starts = [len(request.tokens) for request in requests]
+        if min(starts) == max(starts):
+            return network.logits(hidden[:, starts[0] : starts[0] + size])
+        return network.logits(torch.stack([states[n : n + size] for states, n in zip(hidden, starts, strict=True)]))
 
     def seconds(self, rows: int, size: int) -> float:
         return self.cost.seconds(rows, _TYPICAL_PREFIX + self.block_size)
 
+    def clear(self) -> None:
+        self.runner.clear()
+
     def _blank_pass(self, rows: int, width: int) -> Pass:
-        network, memory = self.network, blank_memory(self.network, rows)
+        network, cross_kv_cache = self.network, blank_sources(self.network, rows)
         tokens, source = (network.pad([[0] * length] * rows) for length in (width, SOURCE_LENGTH))
-        return lambda: network.logits(network.decode(tokens, [width] * rows, source, memory))
-
-
-class _Drafting:
-    def __init__(self, network: SpecDrafter, job: Job) -> None:
-        self.network, self.job = network, job
-        self.seats = seats_for(network, job)
-        self.source: Tensor | None = None
-
-    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        job = self.job
-        sizes = [min(size, self.network.block_size) for size in sizes]
-        scores = in_vocabulary(self._predict(rows, max(sizes)), job.vocab_size)
-        if not job.plainly_greedy:
-            return draft_in_order(lambda _, n: scores[:, n].contiguous(), job, rows, sizes, go_on)
-        best = best_tokens(scores)
-        if job.on_device:
-            return Draft([[UNREAD] * size for size in sizes], unread=best, eos=job.eos)
-        blocks = [until_eos(block[:size], job.eos) for block, size in zip(best.tolist(), sizes, strict=True)]
-        if go_on is None:
-            return Draft(blocks)
-        sureness = scores.softmax(-1).amax(-1).tolist()
-        return Draft(blocks, [sure[: len(block)] for sure, block in zip(sureness, blocks, strict=True)])
-
-    def _predict(self, rows: list[Request], size: int) -> Tensor:
-        """(rows, size, vocab). There are always as many masks as in training: their number changes the guess."""
-        network, seats = self.network, self.seats
-        if rows != seats.rows:
-            seats.seat(rows)
-            if network.architecture.copy_source:
-                self.source = network.pad([readable(network, row.source) for row in rows])
-        inputs = [known(network, row.tokens) + [network.mask] * network.block_size for row in rows]
-        assert seats.memory is not None
-        hidden = network.decode(network.pad(inputs), list(map(len, inputs)), self.source, seats.memory)
-        starts = [len(row.tokens) for row in rows]
-        if min(starts) == max(starts):
-            return network.logits(hidden[:, starts[0] : starts[0] + size])
-        return network.logits(torch.stack([states[n : n + size] for states, n in zip(hidden, starts, strict=True)]))
+        return lambda: network.logits(network.decode(tokens, [width] * rows, source, cross_kv_cache))

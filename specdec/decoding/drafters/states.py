@@ -4,89 +4,70 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from specdec.decoding.draft_length.costs import Pass, PassCost, blank, blank_memory
-from specdec.decoding.drafters.base import GoOn, draft_in_order
-from specdec.decoding.job import Job
-from specdec.decoding.request import Draft, Request, States
-from specdec.decoding.runner import Seats, last_of, within_capacity
+from specdec.decoding.draft_length.costs import Pass, PassCost, blank_sources
+from specdec.decoding.drafters.base import Draft, Drafter, KeepDrafting
+from specdec.decoding.drafters.choosing import draft_in_order
+from specdec.decoding.request import Request, States
+from specdec.decoding.runner import ModelRunner, last_of
 from specdec.models.drafters.states import BlockwiseHeads, StateStepper
 from specdec.models.kv_cache import KVCache
 from specdec.models.transformer import Transformer
 
 
-class StateDrafter:
+class StateDrafter(Drafter):
+    """Position n reads the state and the token before token n. Within a block, that state is its own guess."""
+
     reads_states = True
     largest_block = 16
 
     def __init__(self, network: StateStepper, verifier: Transformer) -> None:
         self.network, self.verifier, self.block_size = network, verifier, network.shape.block_size
-        self.cost = PassCost(network, self._blank_pass)
+        self.runner, self.cost = ModelRunner(network, self._encode), PassCost(network, self._blank_pass)
+        self._settled: dict[Request, int] = {}  # the cached positions that read the verifier's own states
 
-    def begin(self, job: Job) -> "_Stepping":
-        return _Stepping(self.network, self.verifier, job)
+    def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
+        guess = self._catch_up(requests)
+
+        def next_logits(_: int, last: Tensor | None) -> Tensor:
+            nonlocal guess
+            if last is not None:
+                guess = self.runner.forward(guess, self.verifier.embed(last))
+            return self.network.logits(guess[:, 0])
+
+        return draft_in_order(next_logits, requests, sizes, keep_drafting, self.network.shortlist)
+
+    def _catch_up(self, requests: list[Request]) -> Tensor:
+        """Read the states that have come since the last draft. Returns (batch, 1, width): the guess at the next."""
+        network, runner = self.network, self.runner
+        runner.assign(requests)
+        cached = runner.rollback([min(self._settled.get(request, 0), len(request.tokens)) for request in requests])
+        self._settled = {request: len(request.tokens) + 1 for request in requests}
+        spans = [
+            (request, slice(count, self._settled[request])) for request, count in zip(requests, cached, strict=True)
+        ]
+        states = [torch.stack([network.mean, *_states(request).target][span]) for request, span in spans]
+        tokens = self.verifier.pad([[request.prompt[-1], *request.tokens][span] for request, span in spans])
+        inputs, counts = network.standard(pad_sequence(states, batch_first=True)), list(map(len, states))
+        return last_of(runner.forward(inputs, self.verifier.embed(tokens), counts=counts), counts)[:, None]
+
+    def _encode(self, requests: list[Request]) -> KVCache:
+        encoded = [source for request in requests if (source := _states(request).source) is not None]
+        return self.network.remember(pad_sequence(encoded, batch_first=True), list(map(len, encoded)))
 
     def seconds(self, rows: int, size: int) -> float:
         return size * self.cost.seconds(rows, 1)
 
+    def clear(self) -> None:
+        self.runner.clear()
+
     def _blank_pass(self, rows: int, width: int) -> Pass:
         network = self.network
         zeros = network.mean.new_zeros(rows, width, len(network.mean))
-        memory = blank_memory(network, rows) if network.shape.cross else None
-        past = blank(network.new_cache(rows, width), 0, width)
-        return lambda: network.logits(network(zeros, zeros, memory, past))
+        caches = blank_sources(network, rows), network.new_cache(rows, width)
+        return lambda: network.logits(network.decode(zeros, zeros, *caches))
 
 
-class _Stepping:
-    """Position n reads the state and the token before token n. Within a block, that state is its own guess."""
-
-    def __init__(self, network: StateStepper, verifier: Transformer, job: Job) -> None:
-        self.network, self.verifier, self.job = network, verifier, job
-        memory = network.new_cache(job.batch_size, job.longest_source) if network.shape.cross else None
-        self.seats = Seats(memory, self._remember)
-        self.capacity = job.longest_target + job.largest_block
-        self.past = network.new_cache(job.batch_size, self.capacity)
-        self.settled: list[int] = []  # the positions of each row of `past` that read the verifier's own states
-
-    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        network, verifier = self.network, self.verifier
-        guess = self._catch_up(rows)
-
-        def scores_after(draft: Draft, position: int) -> Tensor:
-            nonlocal guess
-            if position:
-                unread = draft.unread
-                tokens = verifier.pad([block[-1:] or [0] for block in draft.blocks]) if unread is None else unread
-                guess = network(guess, verifier.embed(tokens[:, -1:]), self.seats.memory, self.past)
-                self.past.lengths[: len(rows)] = [length + position for length in self.settled]
-            return network.logits(guess[:, 0])
-
-        return draft_in_order(scores_after, self.job, rows, sizes, go_on, network.shortlist)
-
-    def _catch_up(self, rows: list[Request]) -> Tensor:
-        """Read the states that have come since the last draft. Returns (rows, 1, width): the guess at the next."""
-        network = self.network
-        if rows != self.seats.rows:
-            origins = self.seats.seat(rows, self.past)
-            self.settled = [0 if origin is None else self.settled[origin] for origin in origins]
-        lengths = [len(row.tokens) + 1 for row in rows]
-        kept = [min(settled, length - 1) for settled, length in zip(self.settled, lengths, strict=True)]
-        kept = within_capacity(kept, lengths, self.capacity)
-        spans = list(zip(rows, kept, lengths, strict=True))
-        states = [torch.stack([network.mean, *_states(row).target][keep:end]) for row, keep, end in spans]
-        tokens = self.verifier.pad([[row.lead[-1], *row.tokens][keep:] for row, keep, _ in spans])
-
-        self.past.lengths[: len(rows)] = kept
-        inputs = network.standard(pad_sequence(states, batch_first=True))
-        guesses = network(inputs, self.verifier.embed(tokens), self.seats.memory, self.past)
-        self.past.lengths[: len(rows)] = self.settled = lengths
-        return last_of(guesses, list(map(len, states)))[:, None]
-
-    def _remember(self, rows: list[Request]) -> KVCache:
-        encoded = [source for row in rows if (source := _states(row).source) is not None]
-        return self.network.remember(pad_sequence(encoded, batch_first=True), list(map(len, encoded)))
-
-
-class HeadsDrafter:
+class HeadsDrafter(Drafter):
     reads_states = True
 
     def __init__(self, network: BlockwiseHeads) -> None:
@@ -94,8 +75,13 @@ class HeadsDrafter:
         self.block_size = self.largest_block = network.shape.block_size
         self.cost = PassCost(network, self._blank_pass)
 
-    def begin(self, job: Job) -> "_Guessing":
-        return _Guessing(self.network, job)
+    def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
+        network = self.network
+        # Before its first token a request has no state to guess from.
+        sizes = [min(size, self.block_size) if r.tokens else 0 for r, size in zip(requests, sizes, strict=True)]
+        last = [_states(r).target[len(r.tokens) - 1] if r.tokens else network.mean for r in requests]
+        logits = network.logits(network(network.standard(torch.stack(last))))
+        return draft_in_order(lambda n, _: logits[:, n], requests, sizes, keep_drafting, network.shortlist)
 
     def seconds(self, rows: int, size: int) -> float:
         return self.cost.seconds(rows, 1)
@@ -105,21 +91,6 @@ class HeadsDrafter:
         return lambda: self.network.logits(self.network(zeros))
 
 
-class _Guessing:
-    def __init__(self, network: BlockwiseHeads, job: Job) -> None:
-        self.network, self.job = network, job
-
-    def draft(self, rows: list[Request], sizes: list[int], go_on: GoOn | None = None) -> Draft:
-        network = self.network
-        # Before its first token a row has no state to guess from.
-        sizes = [
-            min(size, network.shape.block_size) if row.tokens else 0 for row, size in zip(rows, sizes, strict=True)
-        ]
-        last = [_states(row).target[len(row.tokens) - 1] if row.tokens else network.mean for row in rows]
-        scores = network.logits(network(network.standard(torch.stack(last))))
-        return draft_in_order(lambda _, n: scores[:, n], self.job, rows, sizes, go_on, network.shortlist)
-
-
-def _states(row: Request) -> States:
-    assert row.states is not None
-    return row.states
+def _states(request: Request) -> States:
+    assert request.states is not None
+    return request.states

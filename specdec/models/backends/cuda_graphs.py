@@ -1,8 +1,8 @@
 """A stack of layers as CUDA graphs: one launch for a pass, where PyTorch would make hundreds.
 
-A graph replays fixed shapes at fixed addresses. So a pass is padded to the next rung of a ladder of sizes, its
+A graph replays fixed shapes at fixed addresses. So a pass is padded to the next bucket in a ladder of sizes, its
 lengths are copied into tensors that the graph owns, and caches come from a pool that hands the same memory out
-again. A graph is captured when its rung is first needed.
+again. A graph is captured when its bucket is first needed.
 """
 
 import logging
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from specdec.models.devices import full_precision, upload
-from specdec.models.kv_cache import KVCache
-from specdec.models.stack import BaseStack, Inputs, Stack, rows_per_source
+from specdec.models.kv_cache import KVCache, bucket
+from specdec.models.stack import BaseStack, Inputs, Stack
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,6 @@ _SPARE = 4 << 30  # bytes of them
 _SLACK = 16  # columns past a cache's capacity, for the padding of its last pass
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of the largest output
 _lock = threading.RLock()  # graphs share their scratch memory, so one runs at a time
-
-
-def bucket(size: int) -> int:
-    """The first of 1, 2, 3, 4, 6, 8, 12, 16, 24, ... that holds `size`."""
-    power = 1 << (size - 1).bit_length()
-    return power * 3 // 4 if size <= power * 3 // 4 else power
 
 
 def _columns(size: int) -> int:
@@ -77,7 +71,7 @@ class GraphedStack(BaseStack):
     """Stands in for a `Stack`, which runs whatever no graph fits. For inference only."""
 
     def __init__(self, stack: Stack, capture: Callable[[Step], Step]) -> None:
-        super().__init__(stack.architecture, stack.depth)
+        super().__init__(stack.architecture, stack.depth, stack.causal, stack.cross)
         self.stack, self.capture = stack, capture
         self.working = True
         self._graphs: OrderedDict[tuple[object, ...], _Graph] = OrderedDict()
@@ -113,34 +107,36 @@ class GraphedStack(BaseStack):
         self,
         x: Tensor,
         lengths: list[int] | None = None,
-        memory: KVCache | None = None,
-        past: KVCache | None = None,
+        cross_kv_cache: KVCache | None = None,
+        kv_cache: KVCache | None = None,
         each_layer: Tensor | None = None,
         segments: None = None,
     ) -> Tensor:
         with _lock:
-            output = self._replay(x, lengths, memory, past, each_layer) if self.working else None
-        return self.stack(x, lengths, memory, past, each_layer) if output is None else output
+            output = self._replay(x, lengths, cross_kv_cache, kv_cache, each_layer) if self.working else None
+        return self.stack(x, lengths, cross_kv_cache, kv_cache, each_layer) if output is None else output
 
     def _replay(
         self,
         x: Tensor,
         lengths: list[int] | None,
-        memory: KVCache | None,
-        past: KVCache | None,
+        cross_kv_cache: KVCache | None,
+        kv_cache: KVCache | None,
         each_layer: Tensor | None,
     ) -> Tensor | None:
         rows, tokens, _ = x.shape
-        group = 1 if memory is None else rows_per_source(memory, past)
-        starts = past.lengths[:rows] if past else []
-        source_lengths = memory.lengths[: rows // group] if memory else []
+        group, *unequal = set(cross_kv_cache.readers or [1]) if cross_kv_cache else [1]
+        if unequal:
+            return None
+        starts = kv_cache.lengths[:rows] if kv_cache else []
+        source_lengths = cross_kv_cache.lengths[: rows // group] if cross_kv_cache else []
         sources, width = bucket(rows // group), bucket(tokens)
-        if past:  # beams come in groups, which the ladder of its rows knows nothing of
-            sources = min(sources, past.states.shape[2] // group)
+        if kv_cache:  # beams come in groups, which the ladder of its rows knows nothing of
+            sources = min(sources, kv_cache.states.shape[2] // group)
         keys, source_keys = _columns(max(starts, default=0) + width), _columns(max(source_lengths, default=1))
-        caches = [(cache, columns) for cache, columns in ((past, keys), (memory, source_keys)) if cache]
+        caches = [(cache, columns) for cache, columns in ((kv_cache, keys), (cross_kv_cache, source_keys)) if cache]
         if sources * group * width > _MOST_TOKENS or not all(
-            cache.states.data_ptr() in self._pooled and columns <= cache.states.shape[4] for cache, columns in caches
+            cache.states.data_ptr() in self._pooled and columns <= cache.capacity for cache, columns in caches
         ):
             return None
 
@@ -148,16 +144,16 @@ class GraphedStack(BaseStack):
         padded = sources * group
         parts = ((starts, 0), (lengths or [tokens] * rows, 1), (source_lengths, 1))
         numbers = upload([[*values, *[spare] * (padded - len(values))] for values, spare in parts], x.device)
-        for cache, columns in caches:
-            cache.reserve(columns)
         key = (sources, group, width, keys, source_keys, each_layer is None, *(c.states.data_ptr() for c, _ in caches))
         if key not in self._graphs:
             blank = x.new_zeros(padded, width, x.shape[2])
             inputs = Inputs(blank, lengths=numbers[1], each_layer=None if each_layer is None else blank.clone())
-            if past:
-                inputs = inputs._replace(starts=numbers[0], past=past.view(padded, keys))
-            if memory:
-                inputs = inputs._replace(source_lengths=numbers[2, :sources], memory=memory.view(sources, source_keys))
+            if kv_cache:
+                inputs = inputs._replace(starts=numbers[0], kv_cache=kv_cache.view(padded, keys))
+            if cross_kv_cache:
+                inputs = inputs._replace(
+                    source_lengths=numbers[2, :sources], cross_kv_cache=cross_kv_cache.view(sources, source_keys)
+                )
             try:
                 with full_precision(x.device):  # a graph keeps the arithmetic that it was captured with
                     self._graphs[key] = _Graph(inputs, numbers, self.capture(lambda: self.stack.run(inputs)))
@@ -184,12 +180,14 @@ class GraphedStack(BaseStack):
             return torch.randn(shape, generator=generator, device="cpu").to(device, dtype)
 
         stack = self.stack
-        memory, past = (self.new_cache(2, 8, dtype, device) if has else None for has in (stack.cross, stack.causal))
+        cross_kv_cache, kv_cache = (
+            self.new_cache(2, 8, dtype, device) if has else None for has in (stack.cross, stack.causal)
+        )
         for lengths in ([3, 3], [1, 2]):
-            for cache in filter(None, (memory, past)):
+            for cache in filter(None, (cross_kv_cache, kv_cache)):
                 cache.view(2, 8).copy_(noise(*cache.view(2, 8).shape))
                 cache.lengths[:] = lengths
-            arguments = (noise(2, 3, self.architecture.width), lengths, memory, past)
+            arguments = (noise(2, 3, self.architecture.width), lengths, cross_kv_cache, kv_cache)
             with full_precision(device):
                 replayed, eager = self(*arguments), stack(*arguments)
             if self.working and not (replayed - eager).abs().max() <= _TOLERANCE[dtype] * eager.abs().max():

@@ -33,7 +33,9 @@ class SpecDrafter(EncoderDecoder):
         if self.block_positions is not None:  # a little weaker than a token's embedding
             nn.init.normal_(self.block_positions.weight, std=0.5 if self.architecture.scale_embedding else 0.01)
 
-    def decode(self, tokens: Tensor, layout: list[int] | Layout, source: Tensor | None, memory: KVCache) -> Tensor:
+    def decode(
+        self, tokens: Tensor, layout: list[int] | Layout, source: Tensor | None, cross_kv_cache: KVCache | None
+    ) -> Tensor:
         """(rows, tokens) of prefix and masks -> (rows, tokens, width). A mask predicts its own position.
 
         Attention runs both ways, so nothing here can be cached between rounds. With one example a row, `layout`
@@ -52,14 +54,14 @@ class SpecDrafter(EncoderDecoder):
 
         embedded = self.embed(tokens)
         if self.copy_query is not None:
-            assert source is not None and where is not None
-            copied = self._copy(self.copy_query(where), source, memory.lengths[: len(tokens)])
+            assert source is not None and where is not None and cross_kv_cache is not None
+            copied = self._copy(self.copy_query(where), source, cross_kv_cache.lengths[: len(tokens)])
             embedded = torch.where((tokens == self.mask)[..., None], copied, embedded)
         every_layer = self.architecture.positions_every_layer
         x = self.decoder_input(embedded, None if every_layer else where)
         if self.block_positions is not None:
             x = x + torch.embedding(self.block_positions.weight, self._slots(layout, tokens.device))
-        return self.decoder(x, lengths, memory, each_layer=where if every_layer else None, segments=segments)
+        return self.decoder(x, lengths, cross_kv_cache, each_layer=where if every_layer else None, segments=segments)
 
     def _slots(self, layout: list[int] | Layout, device: torch.device) -> Tensor:
         """(rows, tokens): the masks have the last k rows of `block_positions`, and the prefix's end the first k."""

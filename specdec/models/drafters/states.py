@@ -1,8 +1,8 @@
 """Drafters that read a frozen verifier's states, and predict its next ones.
 
 A *state* is the verifier's last hidden vector, from which its output layer scores one token. These networks
-borrow that layer, cut to a shortlist of tokens, and the verifier's embeddings and encoder output. They see and
-predict states in standard units: each dimension less its mean, over its deviation.
+borrow that layer, cut to a draft vocabulary (the *shortlist*), and the verifier's embeddings and encoder output.
+They see and predict states in standard units: each dimension less its mean, over its deviation.
 """
 
 from dataclasses import dataclass
@@ -97,10 +97,14 @@ class StateStepper(StateReader):
         assert self.memory is not None
         return self.decoder.remember(self.memory(_unit(encoded).to(self.dtype)), lengths)
 
-    def forward(self, states: Tensor, embedded: Tensor, memory: KVCache | None, past: KVCache | None = None) -> Tensor:
+    def decode(
+        self, states: Tensor, embedded: Tensor, cross_kv_cache: KVCache | None, kv_cache: KVCache | None = None
+    ) -> Tensor:
         """All (rows, tokens, verifier width). The first token follows no state, and gets zeros for one."""
         x = self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1)).to(self.dtype)
-        return self.state(self.decoder(x, memory=memory, past=past))
+        return self.state(self.decoder(x, cross_kv_cache=cross_kv_cache, kv_cache=kv_cache))
+
+    forward = decode
 
 
 class BlockwiseHeads(StateReader):

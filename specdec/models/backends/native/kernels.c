@@ -27,14 +27,15 @@ typedef struct {
     float *states; /* (layers, 2, rows, heads, positions, head size), or NULL */
     const int64_t *lengths;
     int64_t strides[5];
-} Cache;
+} KVCache;
 
 typedef struct {
     float *x;                /* (rows, tokens, width), changed in place */
     const float *each_layer; /* of the same shape, or NULL */
     const int64_t *lengths;  /* of a stack that is not causal */
-    Cache past, memory;
-    int64_t rows, tokens, rows_per_source, most_keys, threads;
+    KVCache kv_cache, cross_kv_cache;
+    const int64_t *first_rows; /* (sources + 1): the rows from one to the next read the same source */
+    int64_t sources, rows, tokens, most_keys, threads;
 } Pass;
 
 typedef struct {
@@ -66,7 +67,7 @@ INLINE vec activate(vec x, int64_t kind) {
     return x / (1.0f + exponential(-logit));
 }
 
-INLINE float *head_of(const Cache *cache, int64_t layer, int64_t row, int64_t head) {
+INLINE float *head_of(const KVCache *cache, int64_t layer, int64_t row, int64_t head) {
     return cache->states + layer * cache->strides[0] + row * cache->strides[2] + head * cache->strides[3];
 }
 
@@ -75,10 +76,10 @@ static void self_attention(const Stack *stack, const Pass *pass, const Scratch *
 #pragma omp for schedule(static, 1)
     for (int64_t task = 0; task < pass->rows * stack->heads; task++) {
         int64_t row = task / stack->heads, index = task % stack->heads;
-        const Cache *past = pass->past.states ? &pass->past : NULL;
-        int64_t start = past ? past->lengths[row] : 0, stride = past ? past->strides[4] : size;
-        float *keys = past ? head_of(past, layer, row, index) : scratch->keys;
-        float *values = keys + (past ? past->strides[1] : tokens * size);
+        const KVCache *cache = pass->kv_cache.states ? &pass->kv_cache : NULL;
+        int64_t start = cache ? cache->lengths[row] : 0, stride = cache ? cache->strides[4] : size;
+        float *keys = cache ? head_of(cache, layer, row, index) : scratch->keys;
+        float *values = keys + (cache ? cache->strides[1] : tokens * size);
         const float *queries = scratch->projected + row * tokens * 3 * inner + index * size;
         for (int64_t token = 0; token < tokens; token++) {
             memcpy(keys + (start + token) * stride, queries + (3 * token + 1) * inner, size * sizeof(float));
@@ -93,15 +94,16 @@ static void self_attention(const Stack *stack, const Pass *pass, const Scratch *
 }
 
 static void cross_attention(const Stack *stack, const Pass *pass, const Scratch *scratch, int64_t layer) {
-    int64_t size = stack->head_size, inner = stack->heads * size, queries = pass->rows_per_source * pass->tokens;
-    const Cache *memory = &pass->memory;
+    int64_t size = stack->head_size, inner = stack->heads * size;
+    const KVCache *cache = &pass->cross_kv_cache;
 #pragma omp for schedule(static, 1)
-    for (int64_t task = 0; task < pass->rows / pass->rows_per_source * stack->heads; task++) {
+    for (int64_t task = 0; task < pass->sources * stack->heads; task++) {
         int64_t source = task / stack->heads, index = task % stack->heads;
-        const float *keys = head_of(memory, layer, source, index);
-        Head head = {keys, keys + memory->strides[1], memory->strides[4], memory->lengths[source], size,
+        const float *keys = head_of(cache, layer, source, index);
+        Head head = {keys, keys + cache->strides[1], cache->strides[4], cache->lengths[source], size,
                      .scale = stack->attention_scale};
-        int64_t first = source * queries * inner + index * size;
+        int64_t queries = (pass->first_rows[source + 1] - pass->first_rows[source]) * pass->tokens;
+        int64_t first = pass->first_rows[source] * pass->tokens * inner + index * size;
         attend(&head, scratch->projected + first, inner, queries, scratch->mixed + first, inner, scratch->scores);
     }
 }

@@ -2,6 +2,7 @@
 
 import ctypes
 from array import array
+from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from specdec.models.backends.native.build import library
 from specdec.models.backends.native.linear import LinearStruct, NativeLinear, address
 from specdec.models.kv_cache import KVCache
 from specdec.models.layers import Attention, FeedForward
-from specdec.models.stack import BaseStack, Stack, rows_per_source
+from specdec.models.stack import BaseStack, Stack
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -40,10 +41,10 @@ class NativeStack(BaseStack):
     """Stands in for a `Stack` whose linear layers are native already. For inference only."""
 
     def __init__(self, stack: Stack) -> None:
-        super().__init__(stack.architecture, stack.depth)
+        super().__init__(stack.architecture, stack.depth, stack.causal, stack.cross)
         self._library = library()
         self.stack = stack  # owns the weights that the structures point to
-        self.causal, self.cross, shape = stack.causal, stack.cross, stack.architecture
+        shape = stack.architecture
         parts = [part for part in stack.modules() if isinstance(part, Attention | FeedForward)]
         self._sublayers = (_Sublayer * len(parts))(
             *(_Sublayer(_norm(part.norm), _linear(part.input), _linear(part.output)) for part in parts)
@@ -72,34 +73,34 @@ class NativeStack(BaseStack):
         self,
         x: Tensor,
         lengths: list[int] | None = None,
-        memory: KVCache | None = None,
-        past: KVCache | None = None,
+        cross_kv_cache: KVCache | None = None,
+        kv_cache: KVCache | None = None,
         each_layer: Tensor | None = None,
         segments: None = None,
     ) -> Tensor:
         rows, tokens, _ = x.shape
         # C checks nothing, so everything that it indexes by is checked here.
-        assert x.dtype == torch.float32 and x.is_cpu and segments is None and self.cross == (memory is not None)
+        assert x.dtype == torch.float32 and x.is_cpu and segments is None and self.cross == (cross_kv_cache is not None)
         x = x.clone(memory_format=torch.contiguous_format)
         each_layer = None if each_layer is None else each_layer.expand_as(x).contiguous()
         own = array("q", lengths or [tokens] * rows)
         assert len(own) == rows and max(own) <= tokens
-        group, most_keys = 1, tokens
-        before, sources = array("q"), array("q")
-        if past is not None:
-            before.extend(past.lengths[:rows])
+        most_keys = tokens
+        before, sources, first_rows = array("q"), array("q"), array("q")
+        if kv_cache is not None:
+            before.extend(kv_cache.lengths[:rows])
             most_keys += max(before)
-            assert len(before) == rows and most_keys <= past.states.shape[4]
-        if memory is not None:
-            group = rows_per_source(memory, past)
-            sources.extend(memory.lengths[: rows // group])
+            assert len(before) == rows and most_keys <= kv_cache.capacity
+        if cross_kv_cache is not None:
+            first_rows.extend(accumulate(cross_kv_cache.readers or [1] * rows, initial=0))
+            sources.extend(cross_kv_cache.lengths[: len(first_rows) - 1])
             most_keys = max(most_keys, *sources)
-            assert len(sources) * group == rows and max(sources) <= memory.states.shape[4]
+            assert first_rows[len(sources)] == rows and max(sources) <= cross_kv_cache.capacity
 
         # `Pass` in kernels.c is 64-bit words throughout, and an array of them is far quicker to fill than ctypes.
         words = array("q", [x.data_ptr(), address(each_layer) or 0, own.buffer_info()[0]])
-        words.extend([*_cache(past, before), *_cache(memory, sources)])
-        words.extend([rows, tokens, group, most_keys, torch.get_num_threads()])
+        words.extend([*_cache(kv_cache, before), *_cache(cross_kv_cache, sources)])
+        words.extend([first_rows.buffer_info()[0], len(sources), rows, tokens, most_keys, torch.get_num_threads()])
         if self._library.specdec_stack(ctypes.addressof(self._struct), words.buffer_info()[0]):
             raise MemoryError
         return x

@@ -1,0 +1,103 @@
+"""Futures for calls that no thread of the caller's waits in."""
+
+import atexit
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple, TypeVar
+from weakref import WeakSet
+
+from specdec.decoding.engine import Engine, longest_first
+from specdec.decoding.request import Request
+from specdec.decoding.scheduler import Call
+from specdec.models.backends.threads import release_pool, renew_after_fork
+
+T = TypeVar("T")
+
+_EXIT_SECONDS = 5  # that the interpreter's exit waits for a round under way
+
+
+class _Pending(NamedTuple):
+    future: Future[Any]
+    call: Call
+    requests: list[Request]
+    finish: Callable[[], Any]
+
+    @property
+    def over(self) -> bool:
+        return self.call.num_done == len(self.requests) or self.call.error is not None or self.future.cancelled()
+
+
+class Submitter:
+    """Resolves futures from a thread of its own, which lives only while some are pending."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._start()
+        renew_after_fork(self, Submitter._start)
+        _submitters.add(self)
+
+    def _start(self) -> None:
+        self._pending: list[_Pending] = []
+        self._thread: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def submit(self, requests: list[Request], finish: Callable[[], T]) -> Future[T]:
+        """A future of `finish()`, which is called when all of `requests` have finished. Cancelling it aborts them."""
+        pending = _Pending(Future(), Call(), requests, finish)
+        pending.future.add_done_callback(lambda _: self.engine.abort(*requests))
+        release_pool()
+        self.engine.add(*longest_first(requests), call=pending.call)
+        with self._lock:
+            self._pending.append(pending)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="specdec", daemon=True)
+                self._thread.start()
+        return pending.future
+
+    def close(self) -> None:
+        """Cancel whatever is pending."""
+        thread = self._thread
+        for pending in list(self._pending):
+            pending.future.cancel()
+        if thread is not None:
+            thread.join(_EXIT_SECONDS)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._pending:
+                    self._thread = None
+                    return
+            try:
+                self.engine.run_until(lambda: any(pending.over for pending in self._pending))
+            except BaseException as error:  # a SystemExit from a user's drafter, say: nobody must wait for ever
+                for pending in self._pending:
+                    pending.call.error = pending.call.error or error
+            for pending in [pending for pending in self._pending if pending.over]:
+                with self._lock:
+                    self._pending = [other for other in self._pending if other is not pending]
+                _resolve(pending)
+
+
+def _resolve(pending: _Pending) -> None:
+    # A future stays pending until now, so that it can be cancelled until now.
+    if pending.future.set_running_or_notify_cancel():
+        try:
+            if pending.call.error is not None:
+                raise pending.call.error
+            result = pending.finish()
+        except BaseException as error:
+            pending.future.set_exception(error)
+        else:
+            pending.future.set_result(result)
+
+
+_submitters: WeakSet[Submitter] = WeakSet()
+
+
+@atexit.register
+def _close_all() -> None:
+    """A thread that is inside PyTorch when the interpreter ends would take the process down with it."""
+    for submitter in list(_submitters):
+        submitter.close()

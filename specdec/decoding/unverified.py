@@ -1,0 +1,24 @@
+"""The baseline with no verifier: the drafter's blocks are the output."""
+
+from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
+from specdec.decoding.drafters.spec import BlockDrafter
+from specdec.decoding.engine import Engine
+from specdec.decoding.request import Request, Verdict, until_eos
+from specdec.errors import SpecDecError
+
+
+def decodes_alone(drafter: object) -> bool:
+    return isinstance(drafter, AutoregressiveDrafter | BlockDrafter)
+
+
+class UnverifiedEngine(Engine):
+    def _round(self, requests: list[Request]) -> None:
+        drafter, self._suspects = self.drafter, requests
+        if drafter is None or not decodes_alone(drafter):
+            raise SpecDecError("Only a drafter with its own encoder can decode alone. Set drafter.path to one.")
+        sizes = [min(r.block_size or drafter.largest_block, r.limit - len(r.tokens)) for r in requests]
+        for request, drafted in zip(requests, drafter.draft(requests, sizes).blocks, strict=True):
+            block = until_eos(drafted, request.policy.eos)
+            request.advance(Verdict(block, len(block), block))
+            if request.done:  # nothing was put before a verifier
+                request.history, request.drafted, request.accepted = [], 0, 0

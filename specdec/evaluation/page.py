@@ -1,6 +1,7 @@
 """`report.html`: one file, with no script and nothing fetched. The template escapes all that it is given."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -22,13 +23,17 @@ class Shown(NamedTuple):
     traces: dict[str, list[list[Piece]]]
 
 
-def render(report: Mapping[str, Any], examples: Sequence[Shown]) -> str:
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    template = environment.from_string(files("specdec.evaluation").joinpath("page.html").read_text(encoding="utf-8"))
+    return environment.from_string(files("specdec.evaluation").joinpath("page.html").read_text(encoding="utf-8"))
+
+
+def render(report: Mapping[str, Any], examples: Sequence[Shown]) -> str:
     shown = titles(report)
-    return template.render(
+    return _template().render(
         report=report,
         table=results(report, all_scores=True),
         differences=differences(report),

@@ -8,7 +8,6 @@ import numpy as np
 from sacrebleu.metrics.base import Signature
 from sacrebleu.significance import PairedTest
 
-from specdec.evaluation.metrics.base import Score
 from specdec.evaluation.scorer import Scorer
 
 RESAMPLES = 1000
@@ -26,9 +25,12 @@ def significance(
         scores = {own: figures[figure] for own, figures in distinct.items()}
         if any(score.statistics is None for score in scores.values()):
             continue
+        metric: Any = _Counted(next(iter(scores.values())).from_totals)
         for baseline in baselines:
             order = list(dict.fromkeys([texts[baseline], *scores]))
-            results = dict(zip(order, _paired_bootstrap([scores[own] for own in order]), strict=True))
+            systems: Any = [("", scores[own].statistics) for own in order]
+            _, tested = PairedTest(systems, {"": metric}, None, "bs", RESAMPLES)()
+            results: dict[Any, Any] = dict(zip(order, tested[""], strict=True))
             for name, own in texts.items():
                 found[name][f"{figure}_ci"] = float(results[own].ci)
                 if name != baseline:  # for no difference at all, sacreBLEU gives the smallest p that it can
@@ -37,18 +39,12 @@ def significance(
     return found
 
 
-def _paired_bootstrap(scores: list[Score]) -> list[Any]:
-    """sacreBLEU's result for each of `scores`, against the first."""
-    systems: Any = [("", score.statistics) for score in scores]
-    metric: Any = _Counted(scores[0].from_totals)
-    return PairedTest(systems, {"": metric}, None, "bs", RESAMPLES)()[1][""]
-
-
 class _Counted:
     """What `PairedTest` asks of a metric, for one whose statistics are counted already and stand in for the outputs."""
 
     def __init__(self, from_totals: Any) -> None:
         self._from_totals = from_totals
+        self._known: dict[bytes, SimpleNamespace] = {}  # every pair of systems meets the same resamples
 
     def _extract_corpus_statistics(self, statistics: Any, references: None) -> Any:
         return statistics
@@ -57,7 +53,9 @@ class _Counted:
         return self._compute_score_from_stats(np.sum(statistics, axis=0))
 
     def _compute_score_from_stats(self, totals: Any) -> SimpleNamespace:
-        return SimpleNamespace(name="", score=self._from_totals(totals))
+        if (key := totals.tobytes()) not in self._known:
+            self._known[key] = SimpleNamespace(name="", score=self._from_totals(totals))
+        return self._known[key]
 
     def get_signature(self) -> Signature:
         return Signature({"num_refs": -1})

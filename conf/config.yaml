@@ -4,6 +4,11 @@ defaults:
   - _self_
   - model: transformer
   - data: null
+  - module: default
+  - datamodule: default
+  - optimizer: default
+  - scheduler: default
+  - callbacks: null
   - trainer: default
   - logger: csv
   - experiment: null

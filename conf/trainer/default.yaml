@@ -1,4 +1,4 @@
-# Arguments of Lightning's Trainer; `null` is its default. Training is counted in updates, not epochs.
+# Arguments of Lightning's Trainer; `null` is its default. Training is counted in updates. `+trainer.KEY` adds any other.
 max_steps: null
 max_time: null  # for each start, as "DD:HH:MM:SS"
 accelerator: auto

@@ -1,6 +1,7 @@
 """What was typed, put in the form that Hydra's grammar wants."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, is_dataclass
 from itertools import pairwise
@@ -30,6 +31,8 @@ _DEFAULTS = {key: value for key, _, value in _declared(Config()) if not isinstan
 _GROUPS = {folder.name for folder in CONF.iterdir() if folder.is_dir()}
 _TEXT_KEYS = {*(key for key, kind, _ in _declared(Config()) if kind in (str, str | None)), "decoding.prefix"}
 _TEXT_KEYS |= {f"logger.{key}" for key in ("save_dir", "project", "entity", "name", "group")}
+_TEXT_KEYS |= {"data.test"}  # or a list of texts
+_OPEN = ("module.", "datamodule.", "optimizer.", "scheduler.", "callbacks.", "loggers.")  # any key may be under these
 
 
 @dataclass(frozen=True)
@@ -60,16 +63,34 @@ class CommandLine:
         for word in self.words:
             if "=" not in word and not word.startswith("~"):
                 raise SpecDecError(f"{word!r} is not key=value, as in experiment=t5_ende. See --help.")
-        words = [word for word in self.words if word.removesuffix("=null") not in _GROUPS]
+        defaults = {*_GROUPS, *(f"{group}._target_" for group in _GROUPS)}  # which `null` asks for
+        words = [word for word in self.words if word.removesuffix("=null") not in defaults]
+        words = [part for word in words for part in _one_logger_each(word)]
         sweep = bool({"-m", "--multirun"} & set(self.flags)) or any(word.startswith("sweep=") for word in words)
         return [*self.flags, *(_as_typed(word, sweep) for word in words)]
 
 
+def _one_logger_each(word: str) -> list[str]:
+    """Hydra would merge `logger=[csv,wandb]` into one. `logger` is W&B's or else the first, and `loggers` the rest."""
+    listed = re.fullmatch(r"logger=\[([^][]+)\]", word)
+    if not listed:
+        return [word]
+    names = dict.fromkeys(name.strip(" '\"") for name in listed[1].split(","))
+    first, *others = sorted(names, key=lambda name: name != "wandb")
+    return [f"logger={first}", *(f"+logger@loggers.{name}={name}" for name in others)]
+
+
 def _as_typed(word: str, sweep: bool) -> str:
     key, equals, value = word.partition("=")
+    if key.lstrip("+").startswith(_OPEN) or key.startswith("+trainer."):  # it is set, whether or not it is there
+        key = f"++{key.lstrip('+')}"
+        word = key + equals + value
     text = key.lstrip("+") in _TEXT_KEYS
     if not equals or (len(value) > 1 and value[0] == value[-1] and value[0] in "'\""):
         return word
+    if key == "data.test" and re.fullmatch(r"\[.*\]", value) and not lexists(value):
+        items = (item.strip().strip("'\"") for item in value[1:-1].split(","))
+        return f"{key}=[{','.join(quoted(item) for item in items if item)}]"
     if sweep and text and value.startswith("choice("):
         return word
     whole = not sweep or key == "output_dir" or lexists(value)  # then a comma is part of the text

@@ -1,40 +1,57 @@
 """What follows from the keys that were typed, as against those that an experiment set."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
-from specdec.config import Config
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import OmegaConf
+
+from specdec.config import Config, flatten
+from specdec.errors import SpecDecError
 from specdec.models.defaults import DEFAULTS
 
 log = logging.getLogger(__name__)
 
+OmegaConf.register_new_resolver("if_set", lambda value, yes, no: no if value is None else yes, replace=True)
+
 _MEASURING = {"evaluate", "tune", "analyse"}
 _DECODING = {"generate", "adapt", *_MEASURING}
 _MAKING_DATA = {"train", "distill", "prepare"}
+_TRAINING = {"train", "adapt"}
 _READERS = {  # the tasks that read a key, or the keys under it; the longest match counts, and with none all do
     "input": {"score", *_DECODING},
-    "output": {"generate"},
-    "targets": {"generate"},
-    "trace": {"generate"},
-    "logger": {"train", "adapt", "evaluate", "dashboard"},
+    **{name: {"generate"} for name in ("output", "targets", "trace")},
+    **{name: {"evaluate", "dashboard", *_TRAINING} for name in ("logger", "loggers")},
+    "verifier": {"export", *_DECODING, *_MAKING_DATA},
+    "drafter.path": {"export", "generate", *_MEASURING},
+    "drafter.function": {"generate", *_MEASURING},
+    "drafter.inherit": {"train"},
+    "drafter_precision": _DECODING,
+    **{name: {"train", "distill", *_DECODING} for name in ("device", "precision")},
     "decoding": _DECODING,
     **{f"decoding.{name}": _DECODING | _MAKING_DATA for name in ("prefix", *DEFAULTS)},
-    "evaluation": {"score", *_MEASURING},
-    "evaluation.metric": {"train", "score", *_MEASURING},
+    "evaluation": _MEASURING,
+    **{f"evaluation.{name}": {"score", *_MEASURING} for name in ("metrics", "tokenised")},
+    **{f"evaluation.{name}": {"evaluate", "analyse"} for name in ("systems", "beta", "tau")},
+    "evaluation.split": {"evaluate", "analyse", "score"},
+    "evaluation.all_scores": {"evaluate", "score"},
+    "evaluation.traces": {"evaluate"},
+    **{f"evaluation.{name}": {"train", "score", *_MEASURING} for name in ("metric", "language", "tokenize")},
+    "objective": {"score", "evaluate", "tune", *_TRAINING},
     "tuning": {"tune"},
     "analysis": {"analyse"},
     "adapt": {"adapt"},
     "export": {"export"},
     "distill": {"train", "distill"},
     "data": {"adapt", "score", *_MEASURING, *_MAKING_DATA},
-    **{name: {"train"} for name in ("model", "masking", "validation", "optimisation")},
-    **{f"optimisation.{name}": {"train", "adapt"} for name in ("learning_rate", "weight_decay")},
-    **{name: {"train", "adapt"} for name in ("trainer", "checkpoint_every")},
-    **{
-        f"trainer.{name}": {"train", "adapt", "distill", *_MEASURING}
-        for name in ("devices", "num_nodes", "accelerator")
-    },
+    **{name: {"train"} for name in ("model", "masking", "validation", "optimisation", "init_from", "compile")},
+    **{name: {"train"} for name in ("module", "datamodule", "optimizer", "scheduler")},
+    **{f"optimisation.{name}": _TRAINING for name in ("learning_rate", "weight_decay")},
+    **dict.fromkeys(("trainer", "callbacks", "checkpoint_every"), _TRAINING),
+    **{f"trainer.{name}": {"distill", *_TRAINING, *_MEASURING} for name in ("devices", "num_nodes", "accelerator")},
 }
 
 
@@ -49,10 +66,55 @@ def settle(config: Config, typed: Collection[str]) -> None:
     own = config.drafter.path == f"{config.output_dir}/model" and "drafter.path" not in typed
     if own and not (config.output_path / "model").exists() and trained.exists():
         config.drafter.path = str(trained)
-    if idle := [key for key in typed if not _reads(config.task, key)]:
-        log.warning("task=%s makes no use of %s.", config.task, ", ".join(idle))
+    if HydraConfig.initialized():
+        _settle_composition(config)
+    if unknown := list(_undeclared(config)):
+        log.warning("specdec has no key %s, and makes no use of it.", ", ".join(unknown))
+    idle = _idle_in_training(config) if config.task == "train" else ()
+    if unread := [key for key in typed if not _reads(config.task, key) or key.startswith(idle)]:
+        log.warning("task=%s makes no use of %s.", config.task, ", ".join(unread))
+
+
+def _settle_composition(config: Config) -> None:
+    runtime = HydraConfig.get().runtime
+    for source in runtime.config_sources:
+        if source.provider == "command-line":  # a --config-dir, whose classes lie beside it or in it
+            config.search_path += [str(Path(source.path).parent), source.path]
+    if (
+        "offline" in config.logger and "trainer" in runtime.choices and "logger" not in runtime.choices
+    ):  # a list's trace
+        raise SpecDecError(
+            "Hydra merges a list of loggers in a YAML file into one. Write `- /logger@loggers.csv: csv` and then "
+            "`- override /logger: wandb` there, or type logger=[csv,wandb]."
+        )
+
+
+def _undeclared(section: Any, prefix: str = "") -> Iterator[str]:
+    """The keys that `+` has added to a dataclass."""
+    declared = {field.name for field in fields(section)}
+    for name, value in vars(section).items():
+        if name not in declared:
+            yield from flatten({name: value}, prefix) or [prefix + name]
+        elif is_dataclass(value):
+            yield from _undeclared(value, f"{prefix}{name}.")
 
 
 def _reads(task: str, key: str) -> bool:
-    tasks = _READERS.get(key) or _READERS.get(key.partition(".")[0])
+    parts = key.partition("@")[0].split(".")
+    tasks = _READERS.get(".".join(parts[:2])) or _READERS.get(parts[0])
     return tasks is None or task in tasks
+
+
+def _idle_in_training(config: Config) -> tuple[str, ...]:
+    """The keys, or starts of keys, that only another kind of training reads."""
+    idle = ["data.samples"]
+    kind = str(config.module.get("_target_")).removeprefix("specdec.training.")
+    if kind == "DrafterModule":
+        idle += ["validation.num_beams", "evaluation."]
+    if kind == "VerifierModule":
+        idle += ["masking.", "drafter.inherit"]
+    if not config.distill.enabled or (kind == "VerifierModule" and not config.distill.teacher):
+        idle += [f"distill.{field.name}" for field in fields(config.distill) if field.name != "enabled"] + ["precision"]
+    if config.verifier.path:
+        idle += ["data.vocab_size", "data.tokenizer"]
+    return tuple(idle)

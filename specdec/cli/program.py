@@ -131,7 +131,8 @@ def _explained(error: Exception, line: CommandLine) -> SpecDecError:
     if isinstance(error, OverrideParseException):
         return SpecDecError(f"Cannot read {error.override!r}. Write key=value, with quotes around text: \"key='a b'\".")
     if misspelt := re.match(r"Could not override '([^']+)'", message):
-        return unknown("key", misspelt[1], _declared_keys(line))
+        hint = " Any other argument of the Trainer needs a +." * misspelt[1].startswith("trainer.")
+        return SpecDecError(f"{unknown('key', misspelt[1], _declared_keys(line))}{hint}")
     if several := re.match(r"Ambiguous value for argument '(.+)'", message):
         return SpecDecError(f"{several[1]} gives several values. Add -m to sweep over them, or write a list as [a,b].")
     parts = (error, error.__cause__ or error.__context__)

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from specdec.checks import Count, Whole, check_fields
 from specdec.config.adapt import AdaptConfig
 from specdec.config.data import DataConfig
 from specdec.config.evaluation import AnalysisConfig, EvaluationConfig, TuningConfig
@@ -28,7 +29,7 @@ class Config:
     output: str | None = None
     targets: str | None = None  # task=generate scores this file's lines, and writes none of its own
     trace: bool = False  # task=generate shows each output round by round, on standard error
-    seed: int = 0
+    seed: Whole = 0
     objective: str | None = None  # the figure that a job returns to a sweeper, such as valid/tokens_per_round
     smoke: bool = False  # debug=smoke: stand-ins for the corpus and the models
 
@@ -37,7 +38,7 @@ class Config:
     device: str = "auto"
     precision: str = "exact"
     drafter_precision: str = "auto"
-    threads: int | None = None
+    threads: Count | None = None
     decoding: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(NAMES))
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
@@ -51,9 +52,23 @@ class Config:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     adapt: AdaptConfig = field(default_factory=AdaptConfig)
     export: ExportConfig = field(default_factory=ExportConfig)
-    checkpoint_every: int = 500  # updates
+    checkpoint_every: Count = 500  # updates
     trainer: dict[str, Any] = field(default_factory=dict)  # arguments of Lightning's Trainer
-    logger: dict[str, Any] = field(default_factory=dict)  # `_target_` and its arguments
+    init_from: str | None = None  # a model or a checkpoint whose weights training starts from
+    compile: Any = False  # whether to train through torch.compile, or its arguments
+
+    # What a run is made of: each is a `_target_` and its arguments, or holds several by name.
+    module: dict[str, Any] = field(default_factory=dict)
+    datamodule: dict[str, Any] = field(default_factory=dict)
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    scheduler: dict[str, Any] = field(default_factory=dict)
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    logger: dict[str, Any] = field(default_factory=dict)
+    loggers: dict[str, Any] = field(default_factory=dict)  # beside `logger`
+    search_path: list[str] = field(default_factory=list)  # folders with the Python files of one's own `_target_`s
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     @property
     def output_path(self) -> Path:

@@ -64,3 +64,8 @@ def batch_stream(corpus: Prepared, max_tokens: int, seed: int, start: int, step:
 
 def batch_seed(seed: int, number: int) -> int:
     return int(np.random.SeedSequence([seed, number]).generate_state(1)[0])
+
+
+def reseed(seed: int, device: torch.device) -> None:
+    """`torch.manual_seed`, which on a CPU would spend a millisecond on queueing calls for devices that are absent."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(seed)

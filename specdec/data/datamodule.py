@@ -1,16 +1,19 @@
-"""The LightningDataModules: one for pairs that are prepared already, and those that fetch and prepare a corpus."""
+"""The LightningDataModules, which fetch and prepare a corpus. `task=train` uses `Corpus`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from lightning import LightningDataModule
 
-from specdec.data.batching import Batch, batch_stream
+from specdec.data.batching import Batch, batch_stream, epoch_batches
 from specdec.data.corpora.standard import open_split
+from specdec.data.formats.base import Reading, Split
 from specdec.data.prepared import Prepared, chunks, cut, joint_vocabulary, prepare
+from specdec.data.streams import Stream
 from specdec.data.tokenizers import Tokenizer
-from specdec.errors import unknown
+from specdec.errors import SpecDecError, unknown
 
 _VALIDATION_CHUNK = 512
 
@@ -20,47 +23,19 @@ class Example(NamedTuple):
     reference: str
 
 
-class _Loaders(LightningDataModule):
-    train: Prepared
-    valid: list[Example]
+class Corpus(LightningDataModule):
+    """A corpus by its splits, named or opened already. The arguments are the `data` keys of the same names, and:
 
-    def __init__(self, batch_tokens: int, seed: int) -> None:
-        super().__init__()
-        self.batch_tokens, self.seed = batch_tokens, seed
-
-    def train_dataloader(self) -> Iterator[Batch]:
-        """This rank's share of the stream, from where the updates made so far have left it."""
-        trainer = self.trainer
-        rank, ranks = self._place()
-        used = trainer.global_step * trainer.accumulate_grad_batches * ranks if trainer else 0
-        yield from batch_stream(self.train, self.batch_tokens, self.seed, used + rank, ranks)
-
-    def val_dataloader(self) -> "_Chunks":
-        return self._share(self.valid)
-
-    def _share(self, examples: list[Example]) -> "_Chunks":
-        """This rank's share of the examples. None is repeated to even the shares out."""
-        rank, ranks = self._place()
-        return _Chunks([chunk[rank::ranks] for chunk in chunks(examples, _VALIDATION_CHUNK)])
-
-    def _place(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
-
-
-class ParallelText(_Loaders):
-    def __init__(self, train: Prepared, valid: list[Example], batch_tokens: int, seed: int) -> None:
-        super().__init__(batch_tokens, seed)
-        self.train, self.valid = train, valid
-
-
-class Corpus(_Loaders):
-    """A corpus by the names of its splits. The arguments are the `data` keys of the same names."""
+    tokenizer: with none it takes the module's, and if that has none it learns one.
+    prefix: goes before every source.
+    truncate_examples: whether `truncate` also cuts the sources of validation and test.
+    """
 
     def __init__(
         self,
-        train: str,
-        valid: str,
-        test: str,
+        train: str | Split,
+        valid: str | Split,
+        test: str | Split,
         source: str,
         target: str,
         *,
@@ -71,44 +46,96 @@ class Corpus(_Loaders):
         truncate: bool = False,
         batch_tokens: int = 4096,
         seed: int = 0,
+        prefix: str = "",
+        limit: int | None = None,
+        workers: int | None = None,
+        truncate_examples: bool = True,
+        encoding: str | None = None,
+        columns: list[Any] | None = None,
+        separator: str | None = None,
+        lists: str | None = None,
+        quoted: bool | None = None,
+        ragged: bool | None = None,
     ) -> None:
-        super().__init__(batch_tokens, seed)
+        super().__init__()
         self.splits, self.sides, self.root = {"train": train, "valid": valid, "test": test}, (source, target), root
         self.tokenizer, self.vocab_size, self.max_length, self.truncate = tokenizer, vocab_size, max_length, truncate
+        self.batch_tokens, self.seed, self.prefix, self.limit, self.workers = batch_tokens, seed, prefix, limit, workers
+        self.truncate_examples = truncate_examples
+        self.reading = Reading(encoding, columns, separator, lists, quoted, ragged)
+        self.train: Prepared | None = None
+        self.valid: list[Example] = []
+        self.test: list[Example] = []
 
     def setup(self, stage: str) -> None:
-        """Downloads and prepares what `stage` needs. The cache's locks have one rank do that while the others wait."""
+        """Downloads and prepares what `stage` lacks. The cache's locks have one rank do that while the others wait."""
+        self._take_tokenizer()
         if stage in ("fit", "validate"):
-            self.valid = self._examples("valid")
+            self.valid = self.valid or self.examples("valid")
         else:
-            self.test = self._examples("test")
-        if stage == "fit":
-            train = open_split(self.splits["train"], self.sides, self.root)
-            self.train = prepare(train, self.vocabulary(), self.max_length, self.truncate)
+            self.test = self.test or self.examples("test")
+        if stage == "fit" and self.train is None:
+            self.train = self.training_pairs()
+
+    def _take_tokenizer(self) -> None:
+        theirs: Any = getattr(self.trainer and self.trainer.lightning_module, "tokenizer", None)
+        if theirs is self.tokenizer or not hasattr(theirs, "encode_targets"):
+            return
+        if self.tokenizer is None:
+            self.tokenizer = theirs
+        elif self.tokenizer.vocabulary() != theirs.vocabulary():
+            raise SpecDecError("The corpus has another vocabulary than the module. Make a new one, with no tokenizer.")
+
+    def split(self, name: str) -> Split:
+        """The text of "train", "valid" or "test"."""
+        given = self.splits[name]
+        return given if isinstance(given, Split) else open_split(given, self.sides, self.root, reading=self.reading)
 
     def vocabulary(self) -> Tokenizer:
-        """The tokenizer that was given, or else one learned from the training split."""
+        """The tokenizer that was given or taken, or else one learned from the training split."""
         if self.tokenizer is None:
-            self.tokenizer = joint_vocabulary(open_split(self.splits["train"], self.sides, self.root), self.vocab_size)
+            self.tokenizer = joint_vocabulary(self.split("train"), self.vocab_size)
         return self.tokenizer
+
+    def training_pairs(self) -> Prepared:
+        train = self.split("train")
+        return prepare(train, self.vocabulary(), self.max_length, self.truncate, self.workers, self.prefix)
+
+    def examples(self, name: str) -> list[Example]:
+        """Every example of a split, or the first `limit`, however long or empty."""
+        pairs = list(self.split(name).pairs())[: self.limit]
+        if not pairs:
+            raise SpecDecError(f"There are no examples in data.{name}. Check the files.")
+        sources = self.vocabulary().encode([self.prefix + source for source, _ in pairs])
+        if self.truncate and self.truncate_examples:
+            sources = [cut(ids, self.max_length) for ids in sources]
+        return [Example(ids, reference) for ids, (_, reference) in zip(sources, pairs, strict=True)]
+
+    def train_dataloader(self) -> Iterable[Batch]:
+        pairs = self.train
+        assert pairs is not None, "Call setup('fit') first."
+        batches = partial(batch_stream, pairs, self.batch_tokens, self.seed)
+        per_epoch = cache(lambda: len(epoch_batches(pairs, self.batch_tokens, self.seed, 0)))
+        return Stream(self.trainer, batches, per_epoch) if self.trainer else batches(0, 1)
+
+    def val_dataloader(self) -> "_Chunks":
+        return self._share(self.valid)
 
     def test_dataloader(self) -> "_Chunks":
         return self._share(self.test)
 
     predict_dataloader = test_dataloader
 
-    def _examples(self, name: str) -> list[Example]:
-        """Every example, however long or empty."""
-        pairs = list(open_split(self.splits[name], self.sides, self.root).pairs())
-        sources = self.vocabulary().encode([source for source, _ in pairs])
-        return [
-            Example(cut(ids, self.max_length) if self.truncate else ids, reference)
-            for ids, (_, reference) in zip(sources, pairs, strict=True)
-        ]
+    def _share(self, examples: list[Example]) -> "_Chunks":
+        """This rank's share of the examples. None is repeated to even the shares out."""
+        rank, ranks = (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return _Chunks([chunk[rank::ranks] for chunk in chunks(examples, _VALIDATION_CHUNK)])
 
 
 class WMT(Corpus):
     """WMT14 English-German or WMT16 English-Romanian, in either direction."""
+
+    fixed_arguments = ("train", "valid", "test")
 
     def __init__(self, source: str = "en", target: str = "de", **options: Any) -> None:
         match sorted((source, target)):
@@ -124,6 +151,7 @@ class WMT(Corpus):
 class _Summaries(Corpus):
     folder: str
     fields: tuple[str, str]
+    fixed_arguments = ("train", "valid", "test", "source", "target", "max_length", "truncate")
 
     def __init__(self, *, max_length: int = 1024, truncate: bool = True, **options: Any) -> None:
         splits = f"{self.folder}/train", f"{self.folder}/validation", f"{self.folder}/test"

@@ -4,12 +4,11 @@ import logging
 import random
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch.loggers import Logger
 
 from specdec.api.decoder import Decoder, load
 from specdec.api.pretrained import read_verifier
@@ -25,15 +24,15 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.payoff import measure_payoff
 from specdec.models.drafters.states import KINDS, Shape
 from specdec.models.io.locating import model_files
-from specdec.models.io.state_folder import write_state_drafter
+from specdec.models.io.state_folder import state_config, write_state_drafter
 from specdec.models.transformer import Transformer
 from specdec.storage.cache import digest
-from specdec.tasks import corpora, inputs
-from specdec.tracking import log_model
+from specdec.tasks import components, corpora, inputs
+from specdec.tracking import Loggers
 from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
 from specdec.training.collecting import collect_states
-from specdec.training.fitting import check_trainer, fit, make_trainer, seconds_in
-from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
+from specdec.training.fitting import check_trainer, fit, seconds_in
+from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, claim
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +48,7 @@ _SHAPING = (
 )
 
 
-def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
+def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float]:
     options, output_dir = config.adapt, config.output_path
     seconds = _check(config)
     measuring = min(_MEASURING_SHARE * seconds, _MEASURING_SECONDS)
@@ -67,7 +66,8 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
         provenance |= {"training_seconds": module.spent, "states": asdict(store.summary)}
         folder = output_dir / MODEL_FOLDER
         write_state_drafter(folder, module.network, verifier, name, provenance)
-    log_model(module.logger, folder)
+    loggers = Loggers(module.loggers)
+    loggers.log_model(folder)
     sizes = [
         sum(w.numel() for w in weights) for weights in (module.network.own_weights().values(), verifier.parameters())
     ]
@@ -79,11 +79,10 @@ def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float]:
     given = config.decoding | {"truncate": True}
     held_out_ids = decoder.encode(held_out, decoder.engine.settings(given))
     payoff = measure_payoff(decoder.engine, given, held_out_ids, options.block_size, measuring)
-    payoff.table().print()
+    payoff.table().publish(output_dir / "payoff")
     scores = {"speed_up": payoff.speed_up, "tokens_per_round": payoff.tokens_per_round}
-    if module.logger:
-        module.logger.log_metrics({f"valid/{key}": value for key, value in scores.items()}, module.global_step)
-        module.logger.finalize("success")
+    loggers.log_metrics({f"valid/{key}": value for key, value in scores.items()}, module.global_step)
+    loggers.finalize("success")
     return scores
 
 
@@ -91,10 +90,9 @@ def _check(config: Config) -> float:
     """Refuse bad settings before the long work. Returns the seconds that the whole run has."""
     options, trainer, settings = config.adapt, config.trainer, Settings.resolve(config.decoding)
     _shape(config, shortlist=1 if options.shortlist is None else options.shortlist, verifier_width=1)
-    check_trainer(
-        trainer | {"max_steps": _STEPS if trainer["max_steps"] is None else trainer["max_steps"]},
-        config.checkpoint_every,
-    )
+    check_trainer(trainer | {"max_steps": _STEPS if trainer["max_steps"] is None else trainer["max_steps"]})
+    if trainer.get("fast_dev_run"):
+        raise SpecDecError("trainer.fast_dev_run is for task=train. To try adapt, give it a short trainer.max_time.")
     if settings.do_sample or settings.num_beams > 1 or settings.beta > 1:
         raise SpecDecError("adapt learns and measures greedy decoding. Drop do_sample, num_beams and beta for it.")
     if place(config)[0].size > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
@@ -118,7 +116,7 @@ def _text(config: Config) -> tuple[list[Path], Iterable[str]]:
             log.info("data.root does not hold adapt.sources, so the sources are those of %s", data.train)
             files = []
     if files:
-        return files, (line for file in files for line in read_lines(file))
+        return files, (line for file in files for line in read_lines(file, data.encoding))
     split = corpora.split(data, "train")
     return split.files, (source for source, _ in split.pairs())
 
@@ -178,7 +176,7 @@ def _shape(config: Config, **measured: Any) -> Shape:
 
 
 def _train(
-    config: Config, verifier: Transformer, store: StateStore, seconds: float, make_logger: Callable[[], Logger]
+    config: Config, verifier: Transformer, store: StateStore, seconds: float, make_logger: Callable[[], Loggers]
 ) -> AdaptModule:
     options, rates = config.adapt, config.optimisation
     shortlist = choose_shortlist(store.token_counts(verifier.architecture.vocab_size), options.shortlist)
@@ -188,12 +186,17 @@ def _train(
     network = KINDS[shape.kind](shape)
     fit_to_verifier(network, shortlist, verifier, store)
     module = AdaptModule(network, verifier, options, rates.learning_rate, rates.weight_decay, seconds)
+    module.model_config = state_config(network, verifier, inputs.verifier_path(config), {})
     module.shows_progress = config.trainer["enable_progress_bar"]
 
-    last = SaveLast(config.output_path / CHECKPOINT_FILE, config.checkpoint_every)
     own = {"max_steps": config.trainer["max_steps"] or _STEPS, "max_time": None, "enable_progress_bar": False}
-    trainer = make_trainer(config.trainer | own, place(config)[0], make_logger(), last)
+    trainer = components.make_trainer(replace(config, trainer=config.trainer | own), place(config)[0], make_logger())
     begun = time.monotonic()
-    fit(trainer, module, StoredStates(store, config.data.batch_tokens, config.seed), last.file)
+    fit(
+        trainer,
+        module,
+        StoredStates(store, config.data.batch_tokens, config.seed),
+        config.output_path / CHECKPOINT_FILE,
+    )
     log.info("Trained for %.0f s, to %s updates in all", time.monotonic() - begun, f"{trainer.global_step:,}")
     return module

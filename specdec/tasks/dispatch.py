@@ -4,16 +4,16 @@ import importlib
 import inspect
 import logging
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
-
-from hydra.utils import instantiate
 
 from specdec.config import Config
+from specdec.config.training import VerifierConfig
 from specdec.console import flush_results, log_to_stderr
-from specdec.errors import SpecDecError, unknown
+from specdec.errors import unknown
 from specdec.storage.files import minding_space
+from specdec.tasks import targets
+from specdec.tracking import Loggers
 
 TASKS = {
     "generate": "Write one line of output for each line of input.",
@@ -28,15 +28,12 @@ TASKS = {
     "export": "Write a model's folder from checkpoints.",
     "dashboard": "Save a ready workspace in the W&B project (with logger=wandb).",
 }
+_BUILDING = ("prepare", "train", "adapt", "distill", "export")  # from a verifier's files
 
 
 def check(config: Config) -> None:
     if config.task not in TASKS:
         raise unknown("task", config.task, TASKS)
-    if config.threads is not None and config.threads < 1:
-        raise SpecDecError(f"threads must be at least 1, not {config.threads}.")
-    if config.seed < 0:
-        raise SpecDecError(f"seed must be at least 0, not {config.seed}.")
 
 
 @minding_space()
@@ -47,19 +44,32 @@ def run_task(config: Config) -> dict[str, float]:
         importlib.import_module("torch").set_num_threads(config.threads)
     if config.smoke:
         config = importlib.import_module("specdec.tasks.smoke").stand_ins(config)
+    if config.verifier.revision and config.task in _BUILDING:
+        config = _at_revision(config)
+    targets.make_importable(config)
     run = importlib.import_module(f"specdec.tasks.{config.task}").run
 
     with ExitStack() as open_runs:
         open_runs.callback(flush_results)
 
-        def make_logger() -> Any:
-            logger = instantiate(config.logger, _convert_="all")
-            if hasattr(logger, "tracking"):
-                open_runs.enter_context(logger.tracking(asdict(config), _checkpoint(config)))
-            return logger
+        def make_logger() -> Loggers:
+            named = {"logger": config.logger, **{f"loggers.{name}": one for name, one in config.loggers.items()}}
+            loggers = Loggers(targets.build(key, one) for key, one in named.items() if one)
+            for logger in loggers:
+                if hasattr(logger, "tracking"):
+                    open_runs.enter_context(logger.tracking(asdict(config), _checkpoint(config)))
+            return loggers
 
         logs = "make_logger" in inspect.signature(run).parameters
         return (run(config, make_logger) if logs else run(config)) or {}
+
+
+def _at_revision(config: Config) -> Config:
+    """`config` with the folder of that revision as its verifier."""
+    from specdec.models.io.locating import locate  # brings in PyTorch
+
+    folder = locate(config.verifier.path or "", config.verifier.revision)
+    return replace(config, verifier=VerifierConfig(str(folder)))
 
 
 def _checkpoint(config: Config) -> Path | None:

@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,7 +23,7 @@ from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.defaults import DEFAULTS
 from specdec.models.io.locating import model_files
-from specdec.storage.cache import cache_root, cached, digest
+from specdec.storage.cache import cache_root, cached, digest, is_whole
 from specdec.storage.files import ensure_writable, replacing
 from specdec.storage.records import read_record, write_record
 from specdec.tasks import inputs
@@ -45,7 +46,8 @@ def run(config: Config) -> None:
 def _distil(config: Config, ranks: Ranks) -> None:
     ranks.require_shared(cache_root(), "SPECDEC_CACHE")
     tokenizer = ranks.first_then_all(lambda: vocabulary(config))
-    pairs = distilled_pairs(config, ranks, tokenizer)
+    prepared = ranks.first_then_all(lambda: training_pairs(config, tokenizer))
+    pairs = distilled_pairs(config, ranks, tokenizer, prepared)
     if ranks.first:
         for side, suffix in ((pairs.source, config.data.source), (pairs.target, config.data.target)):
             file = config.output_path / f"distilled.{suffix}"
@@ -59,14 +61,11 @@ def output_settings(config: Config) -> dict[str, Any]:
     return {key: config.decoding[key] for key in DEFAULTS if config.decoding.get(key) is not None}
 
 
-def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepared:
-    """The distilled corpus, from the cache or made now. The ranks share the shards that no earlier run finished."""
+def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer, prepared: Prepared) -> Prepared:
+    """`prepared` with the teacher's targets, from the cache or made now. The ranks share the unfinished shards."""
     options = config.distill
     given = {"num_beams": options.num_beams, **output_settings(config)}
     Settings.resolve(given | {"batch_size": options.batch_size})
-    if options.recombined < 0 or options.shard_size < 1:
-        raise SpecDecError("distill.recombined must be at least 0, and distill.shard_size at least 1.")
-    prepared = ranks.first_then_all(lambda: training_pairs(config, tokenizer))
     real, extra = prepared.source, round(options.recombined * len(prepared))
     made_of = [FORMAT_VERSION, prepared.folder.name, config.precision, given, extra, options.keep_unfinished]
     key = ranks.once(lambda: digest([*made_of, model_files(_teacher(config)), bool(options.teacher)]))
@@ -91,9 +90,11 @@ def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepa
         def begin() -> list[Path]:
             ensure_writable(folder.parent)
             held.enter_context(FileLock(folder.with_suffix(".busy")))  # another job that needs this corpus waits here
-            return [] if folder.is_dir() else [file for file in files if not file.exists()]
+            return [] if is_whole(folder) else [file for file in files if not file.exists()]
 
         def join() -> None:
+            if shards.is_dir():
+                _require_usable(config, finished())
             cached("distilled", key, lambda to: write_prepared(to, finished(), config.data.max_length))
             shutil.rmtree(shards, ignore_errors=True)
 
@@ -116,6 +117,27 @@ def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Prepa
     return pairs
 
 
+def _require_usable(config: Config, pairs: Iterator[Pair]) -> None:
+    """Name the cause if every output would be dropped. It is the teacher, and not the corpus."""
+    faults: Counter[str] = Counter()
+    longest = config.data.max_length
+    for source, target in pairs:
+        if len(target) >= 2 and max(len(source), len(target)) <= longest:
+            return
+        faults["endless" if not target else "empty" if len(target) < 2 else "long"] += 1
+    causes = {
+        "endless": "did not end within the length limit (raise decoding.max_new_tokens, or set "
+        "distill.keep_unfinished=true)",
+        "empty": "are empty (set decoding.min_new_tokens, or check decoding.prefix)",
+        "long": f"have over {longest} tokens (raise data.max_length)",
+    }
+    found = "; ".join(f"{count:,} {causes[fault]}" for fault, count in faults.most_common())
+    raise SpecDecError(
+        f"Distillation left nothing to train on. Of the outputs of {_teacher(config)}, {found}. "
+        "A model that writes such outputs has often been trained too briefly."
+    )
+
+
 def read_shard(file: Path) -> Ids:
     return read_record(file, FORMAT_VERSION, "Delete it to have it made again.")["targets"]
 
@@ -133,14 +155,18 @@ def _translator(config: Config, tokenizer: Tokenizer, given: dict[str, Any]) -> 
     def translate(sources: Ids) -> Ids:
         # A teacher of the user's choice may have any vocabulary, so it is spoken to in text.
         asked = [tokenizer.decode(ids) for ids in sources] if options.teacher else sources
-        rows = decoder.engine.generate(decoder.encode(asked, settings), settings, margin=10)
+        requests = decoder.engine.generate(decoder.encode(asked, settings), settings, margin=10)
+        eos = decoder.engine.generation.eos
+        ended = [bool(request.tokens) and request.tokens[-1] in eos for request in requests]
         if options.teacher:
-            targets = tokenizer.encode_targets([decoder.result(row).text for row in rows])
+            targets = tokenizer.encode_targets([decoder.result(request).text for request in requests])
         else:
-            eos = decoder.engine.generation.eos[:1]
-            targets = [row.tokens if row.finish_reason == "eos" else row.tokens + eos for row in rows]
+            targets = [
+                one.tokens if closed else one.tokens + eos[:1] for one, closed in zip(requests, ended, strict=True)
+            ]
         # An output that never ended is most often a loop. Passed on as an empty side, it is dropped and counted.
-        usable = [row.finish_reason == "eos" or options.keep_unfinished for row in rows]
-        return [target if keep else [] for target, keep in zip(targets, usable, strict=True)]
+        return [
+            target if closed or options.keep_unfinished else [] for target, closed in zip(targets, ended, strict=True)
+        ]
 
     return translate

@@ -7,7 +7,7 @@ from specdec.api.pretrained import read_model
 from specdec.config import Config
 from specdec.config.training import ExportConfig
 from specdec.data.tokenizers import read_tokenizer
-from specdec.errors import SpecDecError, unknown
+from specdec.errors import SpecDecError
 from specdec.models.io.folder import MODEL_TYPE, model_type, write_folder
 from specdec.models.io.huggingface import write_huggingface
 from specdec.models.io.locating import locate
@@ -17,13 +17,9 @@ from specdec.tasks import inputs
 from specdec.training.resuming import BEST_FOLDER, MODEL_FOLDER, RECIPE_FILE
 from specdec.training.selection import Kept, average, ranked
 
-FORMATS = ("specdec", "huggingface")
-
 
 def run(config: Config) -> None:
     output_dir = config.output_path
-    if config.export.format not in FORMATS:
-        raise unknown("export.format", config.export.format, FORMATS)
     if holds_state_drafter(output_dir / MODEL_FOLDER):
         raise SpecDecError(f"task=adapt keeps no checkpoints to export. {output_dir / MODEL_FOLDER} is ready to load.")
     if config.trainer.get("max_steps") is not None or (output_dir / RECIPE_FILE).exists():
@@ -57,8 +53,6 @@ def _average(output_dir: Path, options: ExportConfig) -> None:
 
 
 def _best(output_dir: Path, count: int) -> list[Kept]:
-    if count < 1:
-        raise SpecDecError(f"export.average must be at least 1, not {count}.")
     best, model = ranked(output_dir / BEST_FOLDER)[:count], output_dir / MODEL_FOLDER
     if not best and model.is_dir():
         best = [Kept.read(model)]

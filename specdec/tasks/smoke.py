@@ -10,6 +10,7 @@ import torch
 
 from specdec.config import Config
 from specdec.config.data import DataConfig
+from specdec.config.training import VerifierConfig
 from specdec.data.corpora.toy import toy_root
 from specdec.errors import SpecDecError
 from specdec.installation import PROGRAM
@@ -28,7 +29,7 @@ def stand_ins(config: Config) -> Config:
     fine_tuning = verifier is not None and config.model.get("block_size") is None
     return replace(
         config,
-        verifier=replace(config.verifier, path=verifier),
+        verifier=config.verifier if verifier == config.verifier.path else VerifierConfig(verifier),
         drafter=replace(config.drafter, path=_model(config.drafter.path)),
         distill=replace(config.distill, teacher=_model(config.distill.teacher)),
         data=replace(_generated_text(config.data), tokenizer=_model(config.data.tokenizer)),

@@ -4,120 +4,85 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from lightning.pytorch.loggers import Logger
+from lightning import Callback, LightningDataModule, LightningModule, Trainer
 
-from specdec.api.pretrained import read_verifier
 from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
-from specdec.data.datamodule import Example, ParallelText
-from specdec.data.prepared import cut
+from specdec.data.datamodule import Corpus
 from specdec.data.tokenizers import Tokenizer
-from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.architecture import Architecture
-from specdec.models.drafters.spec import SpecDrafter
-from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, build
 from specdec.models.io.folder import read_folder, write_folder
-from specdec.models.io.locating import model_files
-from specdec.storage.cache import cache_root, digest
-from specdec.tasks import corpora, inputs
-from specdec.tasks.distill import distilled_pairs, output_settings
-from specdec.tasks.prepare import training_pairs, vocabulary
-from specdec.tracking import log_model
-from specdec.training.drafter import DrafterModule
-from specdec.training.fitting import check_trainer, fit, make_trainer
-from specdec.training.inheritance import inherit
-from specdec.training.module import Seq2SeqModule, Validation
+from specdec.storage.cache import cache_root
+from specdec.tasks import components, inputs
+from specdec.tasks.distill import distilled_pairs
+from specdec.tasks.recipe import recipe_of
+from specdec.tracking import Loggers
+from specdec.training import DrafterModule
+from specdec.training.fitting import check_trainer, fit
+from specdec.training.inheritance import init_from
+from specdec.training.module import SaveSamples, Seq2SeqModule
 from specdec.training.optimisation import accumulation
-from specdec.training.resuming import BEST_FOLDER, CHECKPOINT_FILE, MODEL_FOLDER, SaveLast, claim
+from specdec.training.resuming import BEST_FOLDER, CHECKPOINT_FILE, MODEL_FOLDER, claim
 from specdec.training.selection import KeepBest, ranked
-from specdec.training.verifier import VerifierModule
 
 log = logging.getLogger(__name__)
 
-# The keys, or starts of keys, that shape a model or its training.
-_SHAPING = (
-    *("seed", "model.", "optimisation.", "trainer.max_steps", "trainer.gradient_clip_val", "decoding.prefix"),
-    *("data.source", "data.target", "data.vocab_size", "data.segmented"),
-    *("data.max_length", "data.truncate", "data.batch_tokens"),
-)
-_SHAPING_DRAFTER = ("masking.", "drafter.inherit", "distill.enabled")
-_SHAPING_TARGETS = ("distill.num_beams", "distill.recombined", "distill.keep_unfinished", "precision")
-_SHAPING_SELECTION = ("validation.num_beams", "validation.keep_best", "evaluation.metric", "data.limit")
 
-
-def run(config: Config, make_logger: Callable[[], Logger]) -> dict[str, float] | None:
+def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float] | None:
     """Returns the model's validation scores, on the first rank."""
-    check_trainer(config.trainer, config.checkpoint_every)
-    if _is_drafter(config) or config.verifier.path:
+    check_trainer(config.trainer)
+    if config.model.get("block_size") is not None or config.verifier.path:
         inputs.verifier_path(config)
     return launch(config, _train, make_logger=make_logger)
 
 
-def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Logger] | None = None) -> dict[str, float] | None:
+def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Loggers] = Loggers) -> dict[str, float] | None:
     config = _with_accumulation(config, ranks)
     output_dir = config.output_path
     ranks.require_shared(output_dir, "output_dir")
     ranks.require_shared(cache_root(), "SPECDEC_CACHE")
-    valid = ranks.first_then_all(lambda: list(corpora.split(config.data, "valid").pairs()))
-    sources, references = zip(*corpora.first_examples(config.data, valid, "data.valid"), strict=True)
-    tokenizer = ranks.first_then_all(lambda: vocabulary(config))
-    recipe = ranks.once(lambda: _recipe(config, ranks, tokenizer))
-    module = _module(config, ranks, tokenizer)
-    positions = min(module.network.architecture.max_positions, module.engine().verifier.architecture.max_positions)
-    encoded = tokenizer.encode([(config.decoding.get("prefix") or "") + source for source in sources])
-    examples = [Example(cut(ids, positions), reference) for ids, reference in zip(encoded, references, strict=True)]
+    data, tokenizer = ranks.first_then_all(lambda: components.make_data(config))
+    module = components.make_module(config, tokenizer)
+    _check_fit(config, ranks, module, data)
+    drafter = isinstance(module, DrafterModule) or config.model.get("block_size") is not None
+    distils = _distils(config, data, drafter)
+    recipe = ranks.once(lambda: recipe_of(config, ranks.size, data, tokenizer, drafter, distils))
+    provenance = {"experiment": config.name, "recipe": recipe}
 
-    def write(folder: Path) -> None:
-        provenance = {
-            "experiment": config.name,
-            "updates": trainer.global_step,
-            "criterion": f"valid/{module.criterion}",
-        }
-        provenance |= {"verifier": config.verifier.path, "recipe": recipe, **module.latest_scores}
-        write_folder(folder, module.network, module.engine().generation, tokenizer.files, provenance)
-
+    trial = bool(config.trainer.get("fast_dev_run"))  # it neither reads nor leaves a run
+    checkpoint = None if trial else output_dir / CHECKPOINT_FILE
+    if config.init_from and not (checkpoint and checkpoint.exists()):
+        ranks.first_then_all(lambda: init_from(module, config.init_from or ""))
     with ExitStack() as held:
-        ranks.once(lambda: held.enter_context(claim(output_dir, recipe)))
-        last, keep = SaveLast(output_dir / CHECKPOINT_FILE, config.checkpoint_every), config.validation.keep_best
-        logger = make_logger() if ranks.first and make_logger else None
-        trainer = make_trainer(
-            config.trainer, ranks, logger, last, [KeepBest(output_dir / BEST_FOLDER, keep, write)] if keep else []
-        )
-        if _distils(config):
-            pairs = distilled_pairs(config, ranks, tokenizer)
-        else:
-            pairs = ranks.first_then_all(lambda: training_pairs(config, tokenizer))
-        fit(trainer, module, ParallelText(pairs, examples, config.data.batch_tokens, config.seed), last.file)
+        if not trial:
+            ranks.once(lambda: held.enter_context(claim(output_dir, recipe)))
+        loggers = make_logger() if ranks.first else Loggers()
+        trainer = components.make_trainer(config, ranks, loggers, [] if trial else _savers(config, module, provenance))
+        if isinstance(data, Corpus):
+            data.train = ranks.first_then_all(data.training_pairs)
+            if distils:
+                data.train = distilled_pairs(config, ranks, tokenizer, data.train)
+        fit(trainer, module, data, checkpoint)
         if not ranks.first:
             return None
-
-        if trainer.global_step < trainer.max_steps:
+        if trainer.global_step < trainer.max_steps and config.trainer.get("max_time"):
             log.warning("Stopped after update %s. The same command goes on.", f"{trainer.global_step:,}")
-        folder, scores = output_dir / MODEL_FOLDER, module.latest_scores
-        if best := ranked(output_dir / BEST_FOLDER):
-            checkpoint, provenance = read_folder(best[0].folder), best[0].provenance
-            write_folder(folder, checkpoint.network, checkpoint.generation, tokenizer.files, provenance)
-            scores = {name: score for name, score in provenance.items() if name.startswith("valid/")}
-            log.info("The best checkpoint is that of update %s", f"{provenance['updates']:,}")
+        if isinstance(module, Seq2SeqModule) and not trial:
+            scores = _write_model(output_dir, module, tokenizer, provenance)
+            loggers.log_model(output_dir / MODEL_FOLDER)
+            print(output_dir / MODEL_FOLDER)
         else:
-            write(folder)
-    log_model(logger, folder)
-    print(folder, *(f"{name} {score:.2f}" for name, score in scores.items() if "acceptance" not in name), sep="\n")
+            scores = _logged_scores(trainer)
+            print(checkpoint or "A trial run: nothing was saved.")
+    for name, score in scores.items():
+        if "acceptance" not in name:
+            print(f"{name} {score:.2f}")
     return scores
-
-
-def _is_drafter(config: Config) -> bool:
-    return config.model.get("block_size") is not None
-
-
-def _distils(config: Config) -> bool:
-    return config.distill.enabled and (_is_drafter(config) or bool(config.distill.teacher))
 
 
 def _with_accumulation(config: Config, ranks: Ranks) -> Config:
@@ -136,75 +101,53 @@ def _with_accumulation(config: Config, ranks: Ranks) -> Config:
     return replace(config, trainer=trainer, data=replace(config.data, batch_tokens=tokens))
 
 
-def _recipe(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> dict[str, Any]:
-    """All that a resumed run must have in common with its start."""
-    shaping = _SHAPING + _SHAPING_DRAFTER * _is_drafter(config) + _SHAPING_TARGETS * _distils(config)
-    shaping += _SHAPING_SELECTION if config.validation.keep_best else ("validation.keep_best",)
-    recipe = config.under(shaping)
-    recipe["batches an update (trainer.devices × accumulation)"] = (
-        ranks.size * config.trainer["accumulate_grad_batches"]
-    )
-    recipe["decoding"] = output_settings(config)
-    teacher = config.distill.teacher if _distils(config) else None
-    contents = {
-        "data.train": corpora.split(config.data, "train").files,
-        "data.valid": corpora.split(config.data, "valid").files if config.validation.keep_best else None,
-        "the vocabulary": tokenizer.files,
-        "verifier.path": config.verifier.path and model_files(config.verifier.path),
-        "distill.teacher": teacher and model_files(teacher),
-    }
-    return recipe | {f"{key} (content)": digest(files) if files else None for key, files in contents.items()}
-
-
-def _module(config: Config, ranks: Ranks, tokenizer: Tokenizer) -> Seq2SeqModule:
-    verifier, given = None, None
-    if config.verifier.path:
-        verifier, (given, _) = read_verifier(config.verifier.path)
-    if verifier and verifier.architecture.prompted:
-        raise SpecDecError(f"{config.verifier.path} has no encoder, which task=train needs. Use experiment=adapt.")
-    if given and given.generation.language_field:
-        raise SpecDecError(
-            f"{config.verifier.path} starts its output with a language code, which training does not supply. "
-            "Use a model for one direction."
-        )
-    network = _network(config, tokenizer, given)
-    if config.data.max_length > network.architecture.max_positions:
-        raise SpecDecError(
-            f"data.max_length is greater than the model's {network.architecture.max_positions} positions. "
-            "Lower it, or raise model.max_positions."
-        )
-    log.info("%s weights", f"{sum(weight.numel() for weight in network.parameters()):,}")
-    eos = tokenizer.encode_targets([""])[0][-1]
-    generation = given.generation if given else GenerationConfig(start=eos, eos=[eos])
-    generation = replace(generation, defaults=generation.defaults | output_settings(config))
-
-    optimisation, options = config.optimisation, config.validation
-    settings = {"block_size": network.architecture.block_size or 0, "batch_size": options.batch_size}
-    settings["num_beams"] = 1 if _is_drafter(config) else options.num_beams
-    Settings.resolve(settings, generation.defaults)
-    validation = Validation(tokenizer, ranks, settings, options.samples)
-    if not isinstance(network, SpecDrafter):
-        return VerifierModule(network, optimisation, validation, generation, config.evaluation.metric)
-    assert verifier is not None
-    inherit(network, verifier, config.drafter.inherit)
-    return DrafterModule(network, optimisation, validation, config.masking, verifier, generation)
-
-
-def _network(config: Config, tokenizer: Tokenizer, given: Checkpoint | None) -> Network:
-    """New weights, or for a verifier those that were `given`, to fine-tune."""
-    if given and not _is_drafter(config):
-        changes = {key: value for key, value in config.model.items() if value is not None}
-        if fixed := sorted(changes.keys() - {"dropout", "embedding_dropout"}):
+def _check_fit(config: Config, ranks: Ranks, module: LightningModule, data: LightningDataModule) -> None:
+    """Refuse, before the long work on the training split, data that the module cannot take."""
+    log.info("%s weights", f"{sum(weight.numel() for weight in module.parameters()):,}")
+    if isinstance(data, Corpus):
+        data.valid = ranks.first_then_all(lambda: data.examples("valid"))
+    if isinstance(module, Seq2SeqModule):
+        module.ranks = ranks
+        if isinstance(data, Corpus) and data.max_length > module.max_positions:
             raise SpecDecError(
-                f"Fine-tuning {config.verifier.path} cannot change model.{fixed[0]}. Leave that out (model=transformer "
-                "sets nothing), or set verifier.path=null to train from scratch, or model.block_size for a drafter."
+                f"data.max_length is greater than the model's {module.max_positions} positions. "
+                "Lower it, or raise model.max_positions."
             )
-        weights = {name: weight.detach().clone() for name, weight in given.network.named_parameters()}
-        return assemble(replace(given.network.architecture, **changes), weights, given.folder)
-    vocab_size = given.network.architecture.vocab_size if given else max(tokenizer.vocabulary().values()) + 1
-    tokens = {"vocab_size": vocab_size, "mask_token": tokenizer.vocabulary().get("<unk>")}
-    architecture = Architecture.from_options({**config.model, **tokens})
-    torch.manual_seed(config.seed)
-    network = build(architecture)
-    network.initialise()
-    return network
+
+
+def _distils(config: Config, data: LightningDataModule, drafter: bool) -> bool:
+    wanted = config.distill.enabled and (drafter or bool(config.distill.teacher))
+    if wanted and not isinstance(data, Corpus):
+        log.warning(
+            "%s is not a Corpus, so its targets are not distilled, and nothing reads distill.*. "
+            "Set distill.enabled=false if that is meant.",
+            type(data).__name__,
+        )
+    return wanted and isinstance(data, Corpus)
+
+
+def _savers(config: Config, module: LightningModule, provenance: dict[str, Any]) -> list[Callback]:
+    if not isinstance(module, Seq2SeqModule):
+        return []
+    output_dir, keep = config.output_path, config.validation.keep_best
+    write = partial(module.save_pretrained, provenance=provenance, overwrite=True)
+    best = [KeepBest(output_dir / BEST_FOLDER, keep, write)] if keep else []
+    return [SaveSamples(output_dir / "samples.json"), *best]
+
+
+def _write_model(
+    output_dir: Path, module: Seq2SeqModule, tokenizer: Tokenizer, provenance: dict[str, Any]
+) -> dict[str, float]:
+    """The best checkpoint if any were kept, or else the last weights. Returns its scores."""
+    best = ranked(output_dir / BEST_FOLDER)
+    if not best:
+        module.save_pretrained(output_dir / MODEL_FOLDER, provenance, overwrite=True)
+        return module.latest_scores
+    checkpoint, provenance = read_folder(best[0].folder), best[0].provenance
+    write_folder(output_dir / MODEL_FOLDER, checkpoint.network, checkpoint.generation, tokenizer.files, provenance)
+    log.info("The best checkpoint is that of update %s", f"{provenance['updates']:,}")
+    return {name: score for name, score in provenance.items() if name.startswith("valid/")}
+
+
+def _logged_scores(trainer: Trainer) -> dict[str, float]:
+    return {name: float(value) for name, value in trainer.callback_metrics.items() if not name.startswith("train/")}

@@ -74,7 +74,9 @@ class WandbLogger(Logger):
 
     def log_hyperparams(self, params: Any, *_: Any, **__: Any) -> None:
         values = params if isinstance(params, Mapping) else vars(params)
-        self._attempt(lambda _: self._run.config.update(dict(values), allow_val_change=True))
+        # A module's arguments repeat some of the task's keys, which stay as they were typed.
+        new = {key: value for key, value in values.items() if key not in self._options.get("config", {})}
+        self._attempt(lambda _: self._run.config.update(new, allow_val_change=True))
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         self._attempt(lambda _: self._run.log({**metrics, STEP: step or 0}))

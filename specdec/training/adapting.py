@@ -13,8 +13,10 @@ from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
 
 from specdec.config.adapt import AdaptConfig
 from specdec.console import progress
+from specdec.data.batching import reseed
 from specdec.data.states import StateBatch, StateStore
 from specdec.models.drafters.states import BlockwiseHeads, StateReader, StateStepper
+from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.transformer import Transformer
 from specdec.training.muon import MuonAdamW
 from specdec.training.optimisation import Clipping
@@ -70,6 +72,7 @@ class AdaptModule(Clipping):
         self.register_buffer("embedding", verifier.embedding.detach(), persistent=False)
         self.spent, self.tokens = 0.0, 0  # over all runs so far
         self.shows_progress = True
+        self.model_config: dict[str, Any] | None = None  # with it, a checkpoint opens as the drafter
         self._clock, self._bar = 0.0, ExitStack()
 
     @property
@@ -78,7 +81,7 @@ class AdaptModule(Clipping):
 
     def training_step(self, batch: StateBatch) -> Tensor:
         network, options = self.network, self.options
-        torch.manual_seed(batch["seed"])
+        reseed(batch["seed"], self.device)
         states = network.standard(batch["states"])
         if isinstance(network, StateStepper):
             guesses, truth = self._next_states(network, batch, states)
@@ -137,6 +140,8 @@ class AdaptModule(Clipping):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoint |= {"spent": self.spent, "tokens": self.tokens}
+        if self.model_config:
+            checkpoint[MODEL_KEY] = describe(self.model_config, self.network.own_weights())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.spent, self.tokens = checkpoint["spent"], checkpoint["tokens"]

@@ -1,42 +1,87 @@
 """Training the Spec-Drafter, validated by the tokens a round that it really gets."""
 
+from pathlib import Path
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 
-from specdec.config.training import MaskingConfig, OptimisationConfig
-from specdec.data.batching import Batch
+from specdec.config.training import MaskingConfig
+from specdec.data.batching import Batch, reseed
+from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
+from specdec.errors import SpecDecError
 from specdec.evaluation.rounds import acceptance_by_position, tokens_per_round
 from specdec.models.drafters.spec import SpecDrafter
-from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.transformer import Transformer
+from specdec.training import inheritance
+from specdec.training.arguments import section
 from specdec.training.glancing import Blocks, draw_prefix_lengths, glance, mask_blocks
-from specdec.training.module import Decoded, Seq2SeqModule, Validation
+from specdec.training.module import Options, Seq2SeqModule
+from specdec.training.networks import new_network, read_trainable
+from specdec.training.validation import Decoded
+
+_DECODER_LAYERS = 2  # the paper's drafter has a deep encoder and a shallow decoder
 
 
 class DrafterModule(Seq2SeqModule):
+    """Trains a Spec-Drafter that drafts `block_size` tokens a round for the model `verifier`.
+
+    model: fields of `Architecture`, over the verifier's with two decoder layers, `block_positions` and `shifted`.
+    inherit: what starts from the verifier's weights: "all", "encoder" or "nothing".
+    masking: the keys of that name on the command line.
+    tokenizer: in place of the verifier's own.
+    seed: for the weights that start at random.
+    options: those of `Seq2SeqModule`.
+    """
+
     network: SpecDrafter
     criterion = "tokens_per_round"
 
     def __init__(
         self,
-        network: SpecDrafter,
-        optimisation: OptimisationConfig,
-        validation: Validation,
-        masking: MaskingConfig,
-        verifier: Transformer,
-        generation: GenerationConfig,
+        verifier: str | Path,
+        block_size: int = 5,
+        *,
+        model: Options = None,
+        inherit: str = "all",
+        masking: Options = None,
+        tokenizer: Tokenizer | None = None,
+        seed: int | None = None,
+        **options: Any,
     ) -> None:
-        super().__init__(network, optimisation, validation)
-        self.masking = masking
+        if (model or {}).get("block_size", block_size) != block_size:
+            raise SpecDecError("block_size and model's block_size differ. Give only the first.")
+        checkpoint, words = read_trainable(verifier, tokenizer)
+        frozen = cast(Transformer, checkpoint.network).requires_grad_(False)
+        theirs = frozen.architecture
+        shape = {
+            "decoder_layers": min(theirs.decoder_layers, _DECODER_LAYERS),
+            "block_positions": True,
+            "shifted": True,
+        }
+        shape = {**vars(theirs), **shape, "mask_token": words.vocabulary().get("<unk>"), **(model or {})}
+        network = cast(SpecDrafter, new_network(shape | {"block_size": block_size}, theirs.vocab_size, seed))
+        inheritance.inherit(network, frozen, inherit)
+        super().__init__(network, words, checkpoint.generation, **options)
+        self.verifier_name, self.masking = str(verifier), section(MaskingConfig, "masking", masking)
         # Inside a tuple the verifier is no submodule: it is not saved, optimised or put in training mode.
-        self._frozen = verifier, generation
+        self._frozen = (frozen,)
 
     @property
-    def glancing_ratio(self) -> float:
-        progress = self.global_step / max(self.trainer.max_steps, 1)
+    def verifier(self) -> Transformer:
+        """The frozen verifier, on this module's device."""
+        return self._frozen[0].to(self.device)
+
+    def glancing_ratio(self, progress: float) -> float:
+        """The share of wrong predictions that is revealed, as `progress` goes from 0 to 1. Override it for another."""
         return self.masking.glance_start + (self.masking.glance_end - self.masking.glance_start) * progress
+
+    def _ratio(self) -> float:
+        """A run of unknown length stays at its start."""
+        total = self.total_steps
+        return self.glancing_ratio(min(self.global_step / total, 1) if total else 0.0)
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         network, source = self.network, batch["source"]
@@ -45,33 +90,36 @@ class DrafterModule(Seq2SeqModule):
         blocks = mask_blocks(batch["target"], batch["target_lengths"], prefix_lengths, network.block_size, network.mask)
 
         def at_masks(blocks: Blocks) -> Tensor:
-            return network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked]
+            """The logits: the output layer runs only where there is a loss."""
+            return network.logits(network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked])
 
-        ratio = self.glancing_ratio
+        ratio = self._ratio()
         if ratio * network.block_size >= 1:  # or else even a block that is all wrong reveals nothing
             # Both passes start from this random state, so they share their dropout masks.
             dropout = int(torch.randint(2**62, (), device="cpu"))
-            torch.manual_seed(dropout)
+            reseed(dropout, self.device)
             with torch.no_grad():
-                predictions = network.logits(at_masks(blocks)).max(-1).indices
+                predictions = at_masks(blocks).max(-1).indices
             torch.clear_autocast_cache()  # weights cast without gradients must not be used again with them
             blocks = glance(blocks, predictions, ratio)
-            torch.manual_seed(dropout)
+            reseed(dropout, self.device)
 
         weights = self.masking.decay ** blocks.layout.offsets[blocks.masked].float()
         return (self.token_losses(at_masks(blocks), blocks.labels[blocks.masked]) * weights).sum(), weights.sum()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.log("train/glancing_ratio", self.glancing_ratio)
+        self.log("train/glancing_ratio", self._ratio())
 
     def engine(self) -> Engine:
-        verifier, generation = self._frozen
-        return Engine(verifier.to(self.device), generation, BlockDrafter(self.network))
+        return Engine(self.verifier, self.generation, BlockDrafter(self.network))
+
+    def settings(self) -> dict[str, Any]:
+        return {"block_size": self.network.block_size, "batch_size": self.validation.batch_size, "num_beams": 1}
 
     def scores(self, decoded: list[Decoded]) -> dict[str, float]:
         """Tokens a round, and for each position of the block the share of tokens drafted there that were kept."""
-        rows = [one.row for one in decoded]
-        scores = {"tokens_per_round": tokens_per_round(rows)}
-        for position, counts in enumerate(acceptance_by_position(rows), 1):
+        requests = [one.request for one in decoded]
+        scores = {"tokens_per_round": tokens_per_round(requests)}
+        for position, counts in enumerate(acceptance_by_position(requests), 1):
             scores[f"acceptance_{position}"] = counts["kept"] / counts["drafted"]
         return scores

@@ -11,41 +11,52 @@ from typing import Any
 
 import torch
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
-from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.loggers import Logger
+from lightning.pytorch.loggers.logger import DummyLogger
 
+from specdec.checks import Count, Whole, check_value
+from specdec.cluster.environments import Joined
 from specdec.cluster.ranks import Ranks
 from specdec.console import progress
-from specdec.errors import SpecDecError
+from specdec.data.batching import batch_seed, reseed
+from specdec.errors import SpecDecError, unknown
 from specdec.models.devices import fast_bfloat16
+from specdec.training.arguments import parameters
 from specdec.training.resuming import SafeCheckpointIO, SaveLast
 
 log = logging.getLogger(__name__)
 
 # Lightning's advice that does not apply: the DataModule resumes its own stream, and batches need no workers.
 _ADVICE = r".*(does not have many workers|LeafSpec|exists and is not empty|sync_dist=True|have no logger|Timer|srun)"
-_COUNTS = {  # the least that each may be
-    **dict.fromkeys(("max_steps", "val_check_interval", "accumulate_grad_batches", "checkpoint_every"), 1),
-    **dict.fromkeys(("log_every_n_steps", "num_sanity_val_steps"), 0),
+_COUNTS = {
+    **dict.fromkeys(("max_steps", "val_check_interval", "accumulate_grad_batches"), Count | None),
+    **dict.fromkeys(("log_every_n_steps", "num_sanity_val_steps"), Whole | None),
+}
+_UNFIT_STRATEGIES = {
+    "spawn|fork|notebook": "starts processes, and specdec starts the ranks itself",
+    "fsdp|deepspeed|xla|model_?parallel": "does not keep all weights on every rank, which decoding and saving need",
 }
 
 
-def check_trainer(options: dict[str, Any], checkpoint_every: int) -> None:
+def check_trainer(options: dict[str, Any]) -> None:
     """Refuse before any work what Lightning would trip over later."""
+    for key in sorted(options.keys() - parameters(Trainer)):
+        raise unknown("argument of the Trainer", key, sorted(parameters(Trainer) - {"self"}))
     if options.get("max_steps") is None:
         raise SpecDecError("Training needs trainer.max_steps. Set it, or choose an experiment that trains.")
-    given = {f"trainer.{key}": value for key, value in options.items()} | {"checkpoint_every": checkpoint_every}
-    for key, value in given.items():
-        least = _COUNTS.get(key.removeprefix("trainer."))
-        if value is not None and least is not None and (type(value) is not int or value < least):
-            raise SpecDecError(f"{key} must be a whole number of at least {least}, not {value!r}.")
+    for key, kind in _COUNTS.items():
+        check_value(f"trainer.{key}", options.get(key), kind)
     if options.get("max_time") is not None:
         seconds_in(options["max_time"])
-    if not isinstance(options.get("profiler") or "", str):
-        raise SpecDecError("trainer.profiler must be simple, advanced or pytorch.")
-    if options.get("strategy") not in (None, "auto", "ddp"):
-        raise SpecDecError("Several ranks always train by DDP. Leave trainer.strategy out.")
+    if not isinstance(options.get("profiler") or "", str | dict):
+        raise SpecDecError("trainer.profiler must be simple, advanced, pytorch or a `_target_`.")
+    strategy = options.get("strategy") or ""
+    named = f"{strategy.get('_target_')} {strategy.get('start_method', '')}" if isinstance(strategy, dict) else strategy
+    for names, fault in _UNFIT_STRATEGIES.items():
+        if re.search(names, str(named), re.IGNORECASE):
+            raise SpecDecError(f"This trainer.strategy {fault}. Use a kind of DDP, or leave it out.")
 
 
 def seconds_in(max_time: object) -> int:
@@ -57,7 +68,12 @@ def seconds_in(max_time: object) -> int:
 
 
 def make_trainer(
-    options: dict[str, Any], ranks: Ranks, logger: Logger | None, last: SaveLast, callbacks: Sequence[Callback] = ()
+    options: dict[str, Any],
+    ranks: Ranks,
+    loggers: Sequence[Logger],
+    last: SaveLast,
+    callbacks: list[Callback],
+    seed: int,
 ) -> Trainer:
     """`options` are the Trainer's arguments, but `val_check_interval` counts updates and `precision` may be auto."""
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
@@ -68,43 +84,59 @@ def make_trainer(
         options["precision"] = "bf16-mixed" if fast_bfloat16("cuda" if cuda else "cpu") else "16-mixed" if cuda else 32
     if options.get("accelerator", "auto") == "auto":
         options["accelerator"] = "cuda" if ranks.devices else "cpu"
+    callbacks = [last, _Seeding(seed), _ValidateLast(), *callbacks, *_listed(options.get("callbacks"))]
+    # Lightning's bars write to standard output, so there is one only if it is among the callbacks.
+    own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
+    shown = options.get("enable_progress_bar", True) and ranks.first and not own_bar
+    defaults = {
+        # Only the first rank logs, and some callbacks want a logger on every rank.
+        "logger": list(loggers) or (False if ranks.first else DummyLogger()),
+        "strategy": "ddp" if ranks.size > 1 else "auto",
+        "default_root_dir": last.file.parent,
+        "check_val_every_n_epoch": None,
+        "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
+        "enable_model_summary": False,
+    }
     interval = options.get("val_check_interval", options["max_steps"])
     options |= {
         "val_check_interval": interval * options.get("accumulate_grad_batches", 1),
         "devices": list(ranks.devices) or ranks.per_node,
-        "num_nodes": ranks.size // ranks.per_node,
-        "strategy": "ddp" if ranks.size > 1 else "auto",
+        "num_nodes": ranks.nodes,
+        "callbacks": [*callbacks, *([_Progress()] if shown else [])],
+        "plugins": [SafeCheckpointIO(), Joined(ranks), *_listed(options.get("plugins"))],
+        "enable_progress_bar": own_bar,
     }
-    shown = options.pop("enable_progress_bar", True) and ranks.first
-    fixed = {
-        "logger": logger or False,
-        "callbacks": [last, _ValidateLast(), *callbacks, *([_Progress()] if shown else [])],
-        "plugins": [SafeCheckpointIO(), _Started(ranks)],
-        "default_root_dir": last.file.parent,
-        "check_val_every_n_epoch": None,
-        "use_distributed_sampler": False,
-        "enable_checkpointing": False,
-        "enable_model_summary": False,
-        "enable_progress_bar": False,  # Lightning's bars write to standard output
-    }
+    if options.get("check_val_every_n_epoch"):
+        options["val_check_interval"] = None
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _ADVICE)
-            return Trainer(**fixed, **options)  # type: ignore[arg-type]
+            return Trainer(**defaults | options)
     except (MisconfigurationException, TypeError, ValueError) as error:
         raise SpecDecError(f"Bad trainer setting: {error}") from error
 
 
-def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, checkpoint: Path) -> None:
+def _listed(given: Any) -> list[Any]:
+    return given if isinstance(given, list) else [] if given is None else [given]
+
+
+def fit(trainer: Trainer, module: LightningModule, data: LightningDataModule, checkpoint: Path | None) -> None:
     """Train, from `checkpoint` if it exists."""
     # oneDNN compiles a bfloat16 kernel for each shape, and token-count batches have more shapes than it keeps.
     os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "8192")
-    resume = checkpoint.exists()
+    resume = checkpoint if checkpoint and checkpoint.exists() else None
     if resume:
-        log.info("Resuming from %s", checkpoint)
-    with warnings.catch_warnings(), _flushing_denormals():
-        warnings.filterwarnings("ignore", _ADVICE)
-        trainer.fit(module, datamodule=data, ckpt_path=checkpoint if resume else None)
+        log.info("Resuming from %s", resume)
+    joined = torch.distributed.is_initialized()
+    try:
+        with warnings.catch_warnings(), _flushing_denormals():
+            warnings.filterwarnings("ignore", _ADVICE)
+            trainer.fit(module, datamodule=data, ckpt_path=resume)
+    except MisconfigurationException as error:
+        raise SpecDecError(f"Bad trainer setting: {error}") from error
+    finally:
+        if torch.distributed.is_initialized() and not joined:  # DDP on one rank has made a group of its own
+            torch.distributed.destroy_process_group()
 
 
 @contextmanager
@@ -117,32 +149,24 @@ def _flushing_denormals() -> Iterator[None]:
         torch.set_flush_denormal(False)
 
 
-class _Started(LightningEnvironment):
-    """Tells Lightning that the ranks are running and joined, whatever started them."""
+class _Seeding(Callback):
+    """Whatever a module or a callback draws at random follows from the batch's number, so a resumed run repeats it."""
 
-    def __init__(self, ranks: Ranks) -> None:
-        super().__init__()
-        self._ranks = ranks
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
 
-    @property
-    def creates_processes_externally(self) -> bool:
-        return True
-
-    def local_rank(self) -> int:
-        return self._ranks.local_rank
-
-    def node_rank(self) -> int:
-        return self._ranks.rank // self._ranks.per_node
-
-    def teardown(self) -> None:
-        """Lightning's would take WORLD_SIZE out of the environment, which is the launcher's."""
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+        accumulated = trainer.accumulate_grad_batches
+        done = trainer.global_step * accumulated + batch_idx % accumulated
+        reseed(batch_seed(self.seed, done * trainer.world_size + trainer.global_rank), module.device)
 
 
 class _ValidateLast(Callback):
-    """Lightning validates when asked to stop, and not when it reaches `max_steps` between two validations."""
+    """Lightning validates when asked to stop, and not when it reaches its end between two validations."""
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        if trainer.global_step >= trainer.max_steps:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        if trainer.global_step >= trainer.max_steps or (last_epoch and trainer.is_last_batch):
             trainer.should_stop = True
 
 

@@ -1,30 +1,98 @@
-"""Starting a drafter from its verifier's weights."""
+"""Starting from trained weights: a drafter from its verifier's, and any module from another run's."""
+
+import logging
+import re
+from pathlib import Path
 
 import torch
+from torch import Tensor, nn
 
+from specdec.api.pretrained import read_model
+from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError, unknown
 from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.io.lightning import MODEL_KEY, NETWORK, read_checkpoint, tokenizer_folder
 from specdec.models.transformer import Transformer
 
-_ENCODER = ("embedding", "encoder.")
-_PARTS = {"nothing": (), "encoder": _ENCODER, "all": (*_ENCODER, "decoder.", "memory.")}
+log = logging.getLogger(__name__)
+
+_ENCODER = ("embedding", "source_embedding", "encoder.", "encoder_input.")
+_PARTS = {"nothing": (), "encoder": _ENCODER, "all": (*_ENCODER, "decoder.", "decoder_input.", "memory.", "output.")}
+_IF_ALIKE = ("encoder_input.", "decoder_input.", "output.")  # a drafter may have its own positions and output layer
+_BY_TOKEN = tuple(NETWORK + name for name in ("embedding", "source_embedding", "output.weight", "output.bias"))
 
 
 @torch.no_grad()
 def inherit(drafter: SpecDrafter, verifier: Transformer, parts: str) -> None:
-    """Copy the verifier's embeddings and encoder, or with "all" its lowest decoder layers too."""
+    """Copy the verifier's embeddings and encoder, or with "all" its decoder too, as far up as both have layers."""
     if parts not in _PARTS:
         raise unknown("value of drafter.inherit", parts, _PARTS)
-    theirs: dict[str, torch.Tensor] = dict(verifier.named_parameters())
+    theirs: dict[str, Tensor] = dict(verifier.named_parameters())
+    layers, new = {_layer(name) for name in theirs}, set()
     for name, weight in drafter.named_parameters():
-        if name.startswith(_PARTS[parts]):
-            # `memory` holds all decoder layers' projections in order, so a shallower decoder takes its start.
-            given = theirs.get(name)
-            if given is not None and name.startswith("memory."):
-                given = given[: len(weight)]
-            if given is None or given.shape != weight.shape:
-                raise SpecDecError(
-                    f"The drafter cannot take {name} from the verifier, whose shape differs. "
-                    "Give the drafter the verifier's sizes under model.*, or set drafter.inherit=nothing."
-                )
+        if not name.startswith(_PARTS[parts]):
+            continue
+        given = theirs.get(name)
+        if given is not None and name.startswith("memory."):  # all decoder layers' projections, in order
+            weight, given = weight[: len(given)], given[: len(weight)]
+        if given is not None and given.shape == weight.shape:
             weight.copy_(given)
+        elif _layer(name) not in layers:
+            new.add(_layer(name))
+        elif not name.startswith(_IF_ALIKE):
+            raise SpecDecError(
+                f"The drafter cannot take {name} from the verifier, whose shape differs. "
+                "Give the drafter the verifier's sizes under model.*, or set drafter.inherit=nothing."
+            )
+    if new:
+        log.info("The verifier has no %s, so those start at random.", ", ".join(sorted(new)))
+
+
+@torch.no_grad()
+def init_from(module: nn.Module, name: str | Path) -> list[str]:
+    """Give `module` every weight of a model or a checkpoint that fits it. Returns, and logs, those that it lacks."""
+    theirs, tokenizer = _read_weights(name)
+    ours: dict[str, Tensor] = dict(module.named_parameters())
+    own = getattr(module, "tokenizer", None)
+    same_tokens = tokenizer is None or own is None or tokenizer.vocabulary() == own.vocabulary()
+    left: dict[str, list[str]] = {}
+    for key, weight in ours.items():
+        if key not in theirs:
+            reason = "it does not have"
+        elif key in _BY_TOKEN and not same_tokens:
+            reason = "its vocabulary is another (data.tokenizer can name it) for"
+        elif theirs[key].shape != weight.shape:
+            reason = "it has another shape for"
+        else:
+            weight.copy_(theirs[key])
+            continue
+        left.setdefault(reason, []).append(key)
+    missed = [key for keys in left.values() for key in keys]
+    if len(missed) == len(ours):
+        raise SpecDecError(f"No weight of {name} fits this model. Check init_from, and the sizes under model.*.")
+    log.info("Starting from %s: %d of %d weights", name, len(ours) - len(missed), len(ours))
+    if unused := [key for key in theirs if key not in module.state_dict()]:
+        left["this model has no place for"] = unused
+    for reason, keys in left.items():
+        log.warning("Not loaded from %s: %s %s.", name, reason, _listed(keys))
+    return missed
+
+
+def _read_weights(name: str | Path) -> tuple[dict[str, Tensor], Tokenizer | None]:
+    """Under the names that they have in a module. A checkpoint may have more than its network's."""
+    file = Path(name).expanduser()
+    if file.suffix == ".ckpt" and file.is_file() and (content := read_checkpoint(file)):
+        described = content.get(MODEL_KEY)
+        return content["state_dict"], read_tokenizer(tokenizer_folder(described)) if described else None
+    checkpoint, tokenizer = read_model(name, needs_dictionary=False)
+    return {NETWORK + key: weight for key, weight in checkpoint.network.state_dict().items()}, tokenizer
+
+
+def _layer(name: str) -> str:
+    """As "encoder.layers.3" for any weight of that layer, and empty for one outside the layers."""
+    found = re.match(r".*layers\.\d+", name)
+    return found[0] if found else ""
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(name.removeprefix(NETWORK) for name in names)

@@ -1,13 +1,15 @@
-"""How weights are updated: the batches of an update, the optimiser and its schedule, and clipping."""
+"""How weights are updated: the batches of an update, the built-in optimisers and schedules, and clipping."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from lightning import LightningModule
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
-from specdec.config.training import OptimisationConfig
-from specdec.models.io.checkpoint import Network
+from specdec.errors import SpecDecError
 from specdec.training.muon import MuonAdamW
 
 _INITIAL_RATE = 1e-7
@@ -19,29 +21,58 @@ def accumulation(tokens_per_update: int, most_tokens: int, ranks: int) -> tuple[
     return accumulated, max(1, tokens_per_update // (accumulated * ranks))
 
 
-def learning_rate(settings: OptimisationConfig, step: int, last_step: int) -> float:
-    peak, warmup = settings.learning_rate, settings.warmup_steps
-    if step < warmup:
-        return _INITIAL_RATE + (peak - _INITIAL_RATE) * step / warmup
-    if settings.schedule == "inverse_sqrt":
-        return peak * (max(warmup, 1) / max(step, 1)) ** 0.5
-    return peak * max(last_step - step, 0) / max(last_step - warmup, 1)
+def adamw(
+    weights: Iterable[Tensor], module: Any, lr: float, betas: Iterable[float], eps: float, weight_decay: float
+) -> Optimizer:
+    return torch.optim.AdamW(weights, lr, tuple(betas), eps, weight_decay, fused=_can_fuse(module))  # type: ignore[arg-type]
 
 
-def make_optimiser(network: Network, settings: OptimisationConfig, fused: bool) -> torch.optim.Optimizer:
-    options: dict[str, Any] = {
-        "lr": settings.learning_rate,
-        "betas": tuple(settings.betas),
-        "eps": settings.epsilon,
-        "weight_decay": settings.weight_decay,
-        "fused": fused,
-    }
-    if settings.optimiser == "adamw":
-        return torch.optim.AdamW(network.parameters(), **options)
-    layers = (module for module in network.modules() if isinstance(module, nn.Linear))
-    matrices: list[Tensor] = [layer.weight for layer in layers if layer is not network.output]
-    others: list[Tensor] = [weight for weight in network.parameters() if weight not in set(matrices)]
-    return MuonAdamW(matrices, others, **options)
+def muon(
+    weights: Iterable[Tensor], module: Any, lr: float, betas: Iterable[float], eps: float, weight_decay: float
+) -> Optimizer:
+    """Muon for the matrices of the network's layers, and AdamW for all other weights."""
+    network = module.network
+    layers = (layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer is not network.output)
+    matrices: list[Tensor] = [layer.weight for layer in layers if layer.weight.requires_grad]
+    others = [weight for weight in weights if weight not in set(matrices)]
+    options = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+    return MuonAdamW(matrices, others, **options, fused=_can_fuse(module))
+
+
+def _can_fuse(module: LightningModule) -> bool:
+    """Under 16-mixed a fused optimiser would leave the gradients scaled."""
+    return module.trainer.precision != "16-mixed"
+
+
+def inverse_sqrt(optimizer: Optimizer, warmup_steps: int) -> LambdaLR:
+    return _warmed_up(optimizer, warmup_steps, lambda peak, step: peak * (max(warmup_steps, 1) / max(step, 1)) ** 0.5)
+
+
+def linear(optimizer: Optimizer, warmup_steps: int, total_steps: int | None = None) -> LambdaLR:
+    """Down to zero at the last update."""
+    if total_steps is None:
+        raise SpecDecError("A linear schedule needs to know the last update. Give the Trainer max_steps or max_epochs.")
+    last, falling = total_steps, max(total_steps - warmup_steps, 1)
+    return _warmed_up(optimizer, warmup_steps, lambda peak, step: peak * max(last - step, 0) / falling)
+
+
+def constant(optimizer: Optimizer, warmup_steps: int) -> LambdaLR:
+    return _warmed_up(optimizer, warmup_steps, lambda peak, _: peak)
+
+
+def _warmed_up(optimizer: Optimizer, warmup_steps: int, afterwards: Callable[[float, int], float]) -> LambdaLR:
+    """A schedule that first rises linearly to the optimiser's own rate."""
+    peak = optimizer.defaults["lr"]
+
+    def rate(step: int) -> float:
+        if step < warmup_steps:
+            return _INITIAL_RATE + (peak - _INITIAL_RATE) * step / warmup_steps
+        return afterwards(peak, step)
+
+    return LambdaLR(optimizer, lambda step: rate(step) / peak)
+
+
+BUILT_IN: dict[str, Callable[..., Any]] = {one.__name__: one for one in (adamw, muon, inverse_sqrt, linear)}
 
 
 class Clipping(LightningModule):
@@ -50,5 +81,7 @@ class Clipping(LightningModule):
     def configure_gradient_clipping(
         self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
+        plugin = self.trainer.precision_plugin
+        clip = plugin.clip_grad_by_value if gradient_clip_algorithm == "value" else plugin.clip_grad_by_norm
         if gradient_clip_val:
-            self.trainer.precision_plugin.clip_grad_by_norm(optimizer, gradient_clip_val)
+            clip(optimizer, gradient_clip_val)

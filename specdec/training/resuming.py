@@ -3,6 +3,7 @@
 import io
 import logging
 import signal
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,18 +14,26 @@ from filelock import FileLock, Timeout
 from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from specdec.cluster.signals import StopSignals
 from specdec.errors import SpecDecError
+from specdec.models.io.lightning import CHECKPOINT_VERSION
 from specdec.models.io.pickles import fields, read_pickle
 from specdec.storage.files import ensure_writable, remove_leftovers, replacing
 from specdec.storage.records import check_version, differences, read_record, write_record
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = CHECKPOINT_VERSION
 CHECKPOINT_FILE = "last.ckpt"
 RECIPE_FILE = "recipe.json"
 BEST_FOLDER = "checkpoints"
 MODEL_FOLDER = "model"
+# Keys that a recipe has only if they are set, so one that it lacks was unset.
+OPTIONAL_KEYS = (
+    *("module", "datamodule", "optimizer", "scheduler", "init_from"),
+    *("trainer.gradient_clip_algorithm", "trainer.limit_train_batches", "trainer.overfit_batches"),
+)
+_LENGTH = "trainer.max_steps"  # the one setting that may grow
 
 
 @contextmanager
@@ -55,19 +64,30 @@ def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str]) -> No
         return
     if not file.exists():
         raise SpecDecError(f"{output_dir} holds a model that was not trained there. Choose another output_dir.")
-    before = read_record(file, FORMAT_VERSION)
-    changes = [f"{key} was {before[key]!r}, is {recipe.get(key)!r}" for key in differences(before, recipe)]
+    before = dict.fromkeys(OPTIONAL_KEYS) | read_record(file, FORMAT_VERSION)
+    longer = bool(before.get(_LENGTH)) and (recipe.get(_LENGTH) or 0) > before[_LENGTH]
+    changed = [key for key in differences(before, recipe) if not (longer and key == _LENGTH)]
+    changes = [f"{key} was {before[key]!r}, is {recipe.get(key)!r}" for key in changed]
     if changes:
         raise SpecDecError(
             f"{output_dir} holds a run with other settings ({'; '.join(changes)}). Restore those to resume it, "
             "choose another output_dir, or delete the folder to start again."
         )
+    if longer:
+        log.info("The run now has %s updates, and its schedules are stretched to them.", f"{recipe[_LENGTH]:,}")
+        write_record(file, recipe, FORMAT_VERSION)
 
 
 class SafeCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         content = io.BytesIO()  # through memory, as PyTorch reports a full disk in no recognisable way
         torch.save({**checkpoint, "format_version": FORMAT_VERSION}, content)
+        content.seek(0)
+        if objects := torch.serialization.get_unsafe_globals_in_checkpoint(content):
+            raise SpecDecError(
+                f"{path} could not be opened again without running code, since it would hold {', '.join(objects)}. "
+                "Have your classes' state_dict and hyperparameters hold only tensors and plain values."
+            )
         with replacing(Path(path)) as temporary:
             temporary.write_bytes(content.getbuffer())
 
@@ -82,49 +102,56 @@ class SaveLast(Callback):
 
     A checkpoint stands for a whole number of updates, with their validation done. Everything else follows from that
     number, so it can be taken before any batch, and resumed with the batches of an update spread over other ranks.
+
+    whole_updates: a signal waits for the update's end, since other callbacks may have counted its first batches.
     """
 
-    def __init__(self, file: Path, every: int) -> None:
-        self.file, self.every = file, every
+    def __init__(self, file: Path, every: int, whole_updates: bool = False) -> None:
+        self.file, self.every, self.whole_updates = file, every, whole_updates
         self._saved = 0
-        self._signal: signal.Signals | None = None
+        self._signals = StopSignals(signal.SIGINT)
+        self._validation_interval: float | None = None
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each start, as a cluster's time limits are
+        batches = _batch_counts(checkpoint)["current"]["completed"]
+        epoch_over = batches >= trainer.num_training_batches
+        checkpoint["updates_in_epoch"] = 0 if epoch_over else batches // trainer.accumulate_grad_batches
 
     def on_load_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        # Lightning's own counters are in one rank's batches, and may stand in the middle of an update.
-        del checkpoint["loops"]
-        self._saved = updates = checkpoint["global_step"]
-        loop = trainer.fit_loop.epoch_loop
-        loop.automatic_optimization.optim_progress.optimizer.step.total.increment_by(updates)
-        loop.batch_progress.total.increment_by(updates * trainer.accumulate_grad_batches)
-        loop._batches_that_stepped = updates  # the step that loggers are given
+        # The saved counts are in one rank's batches, and may stand in the middle of an update.
+        self._saved, counts = checkpoint["global_step"], _batch_counts(checkpoint)
+        for span, updates in (("total", self._saved), ("current", checkpoint.get("updates_in_epoch", 0))):
+            counts[span] = dict.fromkeys(counts[span], updates * trainer.accumulate_grad_batches)
+        counts["is_last_batch"] = False
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        # Lightning's handler saves nothing, and starts a collective wherever the signal finds one rank.
-        # It puts the process's own handlers back when training ends.
-        for kind in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(kind, self._note)
+        self._signals.hold()  # in place of Lightning's handler, which saves nothing
+        # Where a validation was due, a resumed Trainer would spend one of its loggers' steps on passing it over.
+        self._validation_interval, trainer.val_check_batch = trainer.val_check_batch, sys.maxsize
 
-    def _note(self, number: int, _: object) -> None:
-        if number == self._signal == signal.SIGINT:  # a second Ctrl-C does not wait
-            raise KeyboardInterrupt
-        self._signal = self._signal or signal.Signals(number)
-
-    def on_train_batch_start(self, trainer: Trainer, *_: Any) -> None:
-        stop = trainer.strategy.reduce_boolean_decision(self._signal is not None, all=False)
+    def on_train_batch_start(self, trainer: Trainer, module: LightningModule, batch: Any, batch_idx: int) -> None:
+        trainer.val_check_batch = self._validation_interval
+        if self.whole_updates and batch_idx % trainer.accumulate_grad_batches:
+            return
+        stop = trainer.strategy.reduce_boolean_decision(bool(self._signals.received), all=False)
         if stop or trainer.global_step % self.every == 0:
             self._save(trainer)
         if stop:
-            cause = self._signal or signal.SIGTERM  # or else another rank had the signal
+            cause = [*self._signals.received, signal.SIGTERM][0]  # or else another rank had the signal
             log.warning("Stopped by %s after update %s. The same command goes on.", cause.name, f"{self._saved:,}")
+            self._signals.release()
             raise SystemExit(128 + cause)
 
     def on_train_end(self, trainer: Trainer, module: LightningModule) -> None:
         self._save(trainer)
+        self._signals.release()
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step > self._saved:
+        if trainer.global_step > self._saved and not trainer.fast_dev_run:
             self._saved = trainer.global_step
             trainer.save_checkpoint(self.file, weights_only=False)
+
+
+def _batch_counts(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]

@@ -8,7 +8,7 @@ import torch
 
 from specdec.cli import CONF
 from specdec.data.corpora.standard import published
-from specdec.data.datamodule import WMT, CnnDailyMail, Example, ParallelText, XSum
+from specdec.data.datamodule import WMT, CnnDailyMail, Example, XSum
 from specdec.data.tokenizers import EOS
 from specdec.errors import SpecDecError
 from tests.data import writers
@@ -76,7 +76,8 @@ def test_lightning_trains_on_cut_articles_and_tests_on_every_example(tmp_path):
 def test_ranks_share_the_validation_set_without_repeats_in_equally_many_batches(count):
     examples, shares = [Example([number], "") for number in range(count)], []
     for rank in range(3):
-        data = ParallelText(None, examples, 64, 0)
+        data = WMT()
+        data.valid = examples
         data.trainer = SimpleNamespace(global_rank=rank, world_size=3)
         shares.append(list(data.val_dataloader()))
     assert len(set(map(len, shares))) == 1

@@ -39,6 +39,8 @@ def test_a_drafter_learns_its_verifier_and_leaves_the_output_alone(capsys, adapt
     plain = specdec.load(verifier).generate(texts[:30], **commands.SETTINGS)
     drafted = specdec.load(verifier, tmp_path / "run/model").generate(texts[:30], block_size=3, **commands.SETTINGS)
     assert [result.token_ids for result in drafted] == [result.token_ids for result in plain]
+    unfinished = specdec.load(verifier, tmp_path / "run/last.ckpt")
+    assert unfinished.generate(texts[:30], block_size=3, **commands.SETTINGS) == drafted
     assert sum(len(result.token_ids) for result in drafted) > least * sum(result.rounds for result in drafted)
 
 

@@ -2,6 +2,7 @@ import pytest
 
 import specdec
 from specdec.decoding.engine import Engine
+from tests.forks import forked_children  # noqa: F401
 from tests.runs import DRAFTER, LEARNING, VERIFIER, refusal, run
 
 DISTIL = (*DRAFTER, "task=distill", "distill.shard_size=30")  # seven shards
@@ -75,3 +76,9 @@ def test_outputs_that_never_end_are_dropped_and_counted(folder, capsys):
     run(folder, *DISTIL, "distill.keep_unfinished=false", "decoding.max_new_tokens=9", "output_dir=short")
     kept = len(corpus(folder / "short")[0])
     assert 0 < kept < 200 and f"dropped {200 - kept} " in capsys.readouterr().err
+
+
+def test_a_distillation_that_leaves_nothing_blames_the_outputs_and_not_the_corpus(folder):
+    endless = ("distill.keep_unfinished=false", "decoding.min_new_tokens=2", "decoding.max_new_tokens=2")
+    message = refusal(folder, *DISTIL, *endless, "output_dir=none")
+    assert "200 did not end" in message and "distill.keep_unfinished" in message and "data.train" not in message

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from contextlib import suppress
 
+import pytest
 import wandb
 from lightning.pytorch.utilities import rank_zero_only
 from omegaconf import OmegaConf
@@ -17,7 +18,9 @@ from specdec.errors import SpecDecError
 from specdec.tracking.dashboard import workspace
 from specdec.tracking.wandb_logger import STEP, WandbLogger
 from specdec.training.verifier import VerifierModule
+from tests import runs
 from tests.commands import EXAMPLES, brief_training, on_pair, read, run, succeed
+from tests.forks import forked_children  # noqa: F401
 from tests.offline_runs import offline_runs
 
 TASK = {"task": "evaluate", "name": "test"}
@@ -50,8 +53,9 @@ def test_with_no_key_a_run_at_a_terminal_goes_offline_and_says_how_to_sync(tmp_p
 
 
 def test_training_logs_its_config_curves_samples_and_model(capsys, tmp_path):
-    succeed(capsys, *brief_training(tmp_path), "logger=wandb", "logger.log_model=true", "logger.tags=[a]")
+    succeed(capsys, *brief_training(tmp_path), "logger=[csv,wandb]", "logger.log_model=true", "logger.tags=[a]")
     [logged] = offline_runs(tmp_path)
+    assert list(runs.logged(tmp_path, "train/loss").values()) == pytest.approx(logged.logged("train/loss"))
     assert (logged.start.project, logged.start.display_name, logged.start.tags) == ("specdec", "toy_verifier", ["a"])
     assert logged.config["trainer"]["max_steps"] == 4 and logged.config["logger"]["save_dir"] == str(tmp_path)
     for name in ("loss", "learning_rate", "gradient_norm", "tokens_per_second"):

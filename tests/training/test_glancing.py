@@ -4,10 +4,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specdec.config.training import MaskingConfig, OptimisationConfig
 from specdec.training.drafter import DrafterModule
 from specdec.training.glancing import draw_prefix_lengths, glance, mask_blocks
 from tests import tiny
+from tests.commands import pair
 from tests.tiny import MASK
 
 BLOCK = 6
@@ -24,14 +24,15 @@ def batch():
     return {"source": target.flip(1), "source_lengths": [14, 5, 8, 14], "target": target, "target_lengths": lengths}
 
 
-def drafter(ratio, step=0, end=None, **options):
-    verifier = tiny.engine()
-    optimisation = OptimisationConfig("adamw", 1e-3, 0, "linear", [0.9, 0.98], 1e-8, 0.0, 0.1)
-    masking = MaskingConfig(2, ratio, ratio if end is None else end, 1.0)
-    network = tiny.network(block_size=BLOCK, **options)
-    module = DrafterModule(network, optimisation, None, masking, verifier.verifier, verifier.generation)
-    module.trainer = SimpleNamespace(global_step=step, max_steps=10)
-    return module
+@pytest.fixture(scope="module")
+def drafter():
+    def make(ratio, end=None, **model):
+        masking = {"prefixes": 2, "glance_start": ratio, "glance_end": ratio if end is None else end}
+        module = DrafterModule(pair() / "verifier", BLOCK, model=model, masking=masking, seed=0)
+        module.trainer = SimpleNamespace(global_step=0, estimated_stepping_batches=10)
+        return module
+
+    return make
 
 
 def test_prefix_lengths_are_uniform_over_a_sentence():
@@ -77,8 +78,8 @@ def test_each_block_reveals_the_floor_of_its_wrong_predictions_times_the_ratio(r
         assert torch.equal(after.tokens, torch.where(revealed, blocks.labels, blocks.tokens))
 
 
-def test_the_ratio_falls_linearly_over_training():
-    assert [drafter(0.5, step, end=0.3).glancing_ratio for step in (0, 5, 10)] == pytest.approx([0.5, 0.4, 0.3])
+def test_the_ratio_falls_linearly_over_training(drafter):
+    assert list(map(drafter(0.5, end=0.3).glancing_ratio, (0, 0.5, 1))) == pytest.approx([0.5, 0.4, 0.3])
 
 
 def dropout_masks(module, monkeypatch):
@@ -101,16 +102,16 @@ def dropout_masks(module, monkeypatch):
     return passes
 
 
-def test_both_passes_share_their_dropout_masks(monkeypatch):
+def test_both_passes_share_their_dropout_masks(drafter, monkeypatch):
     first, second = dropout_masks(drafter(0.5, dropout=0.3), monkeypatch)
     assert (first == 0).any() and torch.equal(first, second)
 
 
-def test_with_glancing_off_there_is_one_pass(monkeypatch):
+def test_with_glancing_off_there_is_one_pass(drafter, monkeypatch):
     assert len(dropout_masks(drafter(0.0), monkeypatch)) == 1
 
 
-def test_every_weight_gets_a_gradient_under_autocast():
+def test_every_weight_gets_a_gradient_under_autocast(drafter):
     module = drafter(0.5, copy_source=True, block_positions=True)
     with torch.autocast("cpu", torch.bfloat16):
         loss, _ = module.loss(batch())

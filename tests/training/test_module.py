@@ -20,14 +20,6 @@ from tests import tiny
 from tests.runs import DRAFTER, VERIFIER, checkpoint, first_gradient, logged, refusal, run
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Holds a verifier where the drafter's recipe looks for one."""
-    folder = tmp_path_factory.mktemp("training")
-    run(folder, *VERIFIER)
-    return folder
-
-
 def spy(monkeypatch, owner, name, look):
     """Record `look(self, *arguments)` at each call of a method."""
     seen, method = [], getattr(owner, name)
@@ -67,17 +59,17 @@ def test_accumulation_follows_from_the_number_of_ranks(ranks, expected):
 
 
 @pytest.mark.parametrize(("module", "recipe"), [(VerifierModule, VERIFIER), (DrafterModule, DRAFTER)])
-def test_training_makes_no_tensor_on_the_default_device(folder, monkeypatch, module, recipe):
+def test_training_makes_no_tensor_on_the_default_device(trained, monkeypatch, module, recipe):
     loss = module.loss
 
     def on_meta(self, batch):
         with torch.device("meta"):
             return loss(self, batch)
 
-    run(folder, *recipe, "trainer.max_steps=1", f"output_dir=cpu/{module.__name__}")
+    run(trained, *recipe, "trainer.max_steps=1", f"output_dir=cpu/{module.__name__}")
     monkeypatch.setattr(module, "loss", on_meta)
-    run(folder, *recipe, "trainer.max_steps=1", f"output_dir=meta/{module.__name__}")
-    assert first_gradient(folder / "meta" / module.__name__).equal(first_gradient(folder / "cpu" / module.__name__))
+    run(trained, *recipe, "trainer.max_steps=1", f"output_dir=meta/{module.__name__}")
+    assert first_gradient(trained / "meta" / module.__name__).equal(first_gradient(trained / "cpu" / module.__name__))
 
 
 def test_validation_comes_every_so_many_updates_and_once_at_the_end(tmp_path, monkeypatch):
@@ -87,7 +79,7 @@ def test_validation_comes_every_so_many_updates_and_once_at_the_end(tmp_path, mo
     assert steps == [2, 4, 5, 2, 4]
 
 
-def test_the_verifier_stays_frozen_and_unsaved_and_the_drafter_trains_again_after_validation(folder, monkeypatch):
+def test_the_verifier_stays_frozen_and_unsaved_and_the_drafter_trains_again_after_validation(trained, monkeypatch):
     def modes(module, _):
         verifier = module.engine().verifier
         touched = any(part.training for part in verifier.modules()) or verifier.embedding.grad is not None
@@ -95,18 +87,20 @@ def test_the_verifier_stays_frozen_and_unsaved_and_the_drafter_trains_again_afte
 
     training = spy(monkeypatch, DrafterModule, "loss", modes)
     validating = spy(monkeypatch, DrafterModule, "scores", modes)
-    run(folder, *DRAFTER, "output_dir=frozen")
+    run(trained, *DRAFTER, "output_dir=frozen")
     assert training == [(True, False)] * 8 and validating == [(False, False)] * 2
-    assert all(name.startswith("network.") for name in checkpoint(folder / "frozen")["state_dict"])
+    assert all(name.startswith("network.") for name in checkpoint(trained / "frozen")["state_dict"])
 
 
-def test_a_drafter_logs_the_rounds_that_decoding_really_gets(folder, monkeypatch):
+def test_a_drafter_logs_the_rounds_that_decoding_really_gets(trained, monkeypatch):
     tables = []
     monkeypatch.setattr(CSVLogger, "log_table", lambda _, *table, step: tables.append((step, *table)), raising=False)
     longer = ("trainer.max_steps=12", "trainer.val_check_interval=12", "optimisation.learning_rate=1e-2")
-    run(folder, *DRAFTER, *longer, "model.block_size=4", "validation.samples=3", "output_dir=rounds")
-    out = folder / "rounds"
-    decoder = specdec.load(folder / "outputs/smoke/wmt14_ende_verifier/model", out / "model", drafter_precision="exact")
+    run(trained, *DRAFTER, *longer, "model.block_size=4", "validation.samples=3", "output_dir=rounds")
+    out = trained / "rounds"
+    decoder = specdec.load(
+        trained / "outputs/smoke/wmt14_ende_verifier/model", out / "model", drafter_precision="exact"
+    )
     sources, references = ((toy_root() / f"toy/valid.{side}").read_text().split("\n")[:8] for side in ("src", "tgt"))
     results = decoder.generate(sources, block_size=4)
     rounds = sum(result.rounds for result in results)
@@ -126,20 +120,20 @@ def test_a_drafter_logs_the_rounds_that_decoding_really_gets(folder, monkeypatch
     assert logged(out, "train/glancing_ratio")[6] == pytest.approx(0.4)
 
 
-def test_a_drafter_trains_on_references_without_glancing_or_an_inherited_encoder(folder, monkeypatch):
-    verifier = specdec.load(folder / "outputs/smoke/wmt14_ende_verifier/model").tokenizer
+def test_a_drafter_trains_on_references_without_glancing_or_an_inherited_encoder(trained, monkeypatch):
+    verifier = specdec.load(trained / "outputs/smoke/wmt14_ende_verifier/model").tokenizer
     seen = spy(
         monkeypatch, DrafterModule, "loss", lambda module, batch: batch["target"][0, : batch["target_lengths"][0]]
     )
     ablated = ("distill.enabled=false", "masking.glance_start=0", "masking.glance_end=0", "drafter.inherit=nothing")
-    run(folder, *DRAFTER, *ablated, "model.width=16", "output_dir=ablated")
+    run(trained, *DRAFTER, *ablated, "model.width=16", "output_dir=ablated")
     assert {verifier.decode(ids.tolist()) for ids in seen} <= set(
         (toy_root() / "toy/train.tgt").read_text().split("\n")
     )
-    assert set(logged(folder / "ablated", "train/glancing_ratio").values()) == {0}
+    assert set(logged(trained / "ablated", "train/glancing_ratio").values()) == {0}
 
 
-def test_a_drafter_starts_from_the_verifiers_encoder(folder, monkeypatch):
+def test_a_drafter_starts_from_the_verifiers_encoder(trained, monkeypatch):
     def shared(module, _):
         theirs = dict(module.engine().verifier.named_parameters())
         weights = [(name, weight) for name, weight in module.network.named_parameters() if name in theirs]
@@ -148,12 +142,12 @@ def test_a_drafter_starts_from_the_verifiers_encoder(folder, monkeypatch):
         }
 
     seen = spy(monkeypatch, DrafterModule, "loss", shared)
-    run(folder, *DRAFTER, "trainer.max_steps=1", "output_dir=inherited")
+    run(trained, *DRAFTER, "trainer.max_steps=1", "output_dir=inherited")
     assert seen[0] == {"embedding", "encoder"}
 
 
-def test_fine_tuning_starts_from_the_given_weights(folder, tmp_path):
-    start = shutil.copytree(folder / "outputs/smoke/wmt14_ende_verifier/model", tmp_path / "start")
+def test_fine_tuning_starts_from_the_given_weights(trained, tmp_path):
+    start = shutil.copytree(trained / "outputs/smoke/wmt14_ende_verifier/model", tmp_path / "start")
     run(tmp_path, *VERIFIER, "verifier.path=start", "seed=1", "output_dir=tuned")
     before, after = (load_file(model / "model.safetensors") for model in (start, tmp_path / "tuned/model"))
     assert all(0 < (after[name] - before[name]).abs().max() < 0.01 for name in before)

@@ -1,22 +1,27 @@
+import shutil
 import signal
 from types import SimpleNamespace
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import timer
+from safetensors.torch import load_file
 
+import specdec
+from specdec.errors import SpecDecError
+from specdec.models.io.locating import locate
 from specdec.training.module import Seq2SeqModule
 from specdec.training.resuming import claim
+from tests.promises import samples
 from tests.runs import DRAFTER, VERIFIER, assert_same_training, checkpoint, logged, refusal, run
 
 LONGER = ("trainer.max_steps=9", "checkpoint_every=100")  # more than one epoch
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("resuming")
-    run(folder, *VERIFIER)
-    run(folder, *DRAFTER, *LONGER, "output_dir=whole")
-    return folder
+def folder(trained):
+    run(trained, *DRAFTER, *LONGER, "output_dir=whole")
+    return trained
 
 
 @pytest.mark.parametrize(("batch", "kind"), [(8, signal.SIGTERM), (11, signal.SIGINT)], ids=["validated", "mid-update"])
@@ -105,11 +110,54 @@ def test_a_folder_that_another_run_is_using_is_refused(tmp_path):
         assert "Another run" in refusal(tmp_path, *VERIFIER, "output_dir=busy")
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
+def test_a_damaged_checkpoint_is_named(verifier, tmp_path):
+    file = shutil.copytree(verifier.parent, tmp_path / "out") / "last.ckpt"
     run(tmp_path, *VERIFIER, "output_dir=out")
-    file = tmp_path / "out/last.ckpt"
+    specdec.load(file)
     file.write_bytes(file.read_bytes()[:1000])
     assert "last.ckpt is cut off" in refusal(tmp_path, *VERIFIER, "output_dir=out")
+    with pytest.raises(SpecDecError, match=r"last\.ckpt is cut off"):
+        specdec.load(file)
+
+
+def test_a_finished_run_goes_on_with_more_steps_as_if_it_had_had_them(verifier, tmp_path):
+    shutil.copytree(verifier.parent, tmp_path / "longer")
+    for name in ("longer", "whole"):
+        run(tmp_path, *VERIFIER, "trainer.max_steps=6", f"output_dir={name}")
+    assert_same_training(tmp_path / "longer", tmp_path / "whole")
+    assert logged(tmp_path / "longer", "train/loss") == logged(tmp_path / "whole", "train/loss")
+    assert "trainer.max_steps was 6, is 5" in refusal(tmp_path, *VERIFIER, "trainer.max_steps=5", "output_dir=longer")
+
+
+def test_a_schedule_that_had_reached_zero_is_stretched_and_init_from_starts_another(tmp_path, capsys):
+    command = (*VERIFIER, "optimisation.schedule=linear", "optimisation.warmup_steps=0", "validation.keep_best=0")
+    for steps in (2, 4):
+        run(tmp_path, *command, f"trainer.max_steps={steps}", "output_dir=out")
+    shares = {step: rate / 7e-4 for step, rate in logged(tmp_path / "out", "train/learning_rate").items()}
+    assert shares == pytest.approx({0: 1, 1: 0.5, 2: 0.5, 3: 0.25})
+
+    warm = ("init_from=out/last.ckpt", "seed=1", "optimisation.learning_rate=1e-6", "trainer.max_steps=1")
+    run(tmp_path, *command, *warm, "output_dir=warm")
+    before, after = (checkpoint(tmp_path / name) for name in ("out", "warm"))
+    torch.testing.assert_close(after["state_dict"], before["state_dict"], atol=2e-6, rtol=0)
+    assert after["global_step"] == 1 and "Not loaded" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["verifier", "drafter", "adapted"])
+def test_a_released_checkpoint_opens_with_the_model_beside_it_and_not_without(tmp_path, name):
+    stored = samples.unpack(samples.SETS[0], tmp_path)
+    weights = load_file(locate(stored / name / "last.ckpt") / "model.safetensors")
+    assert weights.keys() == load_file(stored / name / "model/model.safetensors").keys()
+    assert all(
+        weight.equal(checkpoint(stored / name)["state_dict"][f"network.{key}"]) for key, weight in weights.items()
+    )
+    models = {
+        "verifier": stored / "verifier/model",
+        "verifier" if name == "verifier" else "drafter": stored / name / "last.ckpt",
+    }
+    assert specdec.load(**models).generate(["one red dog"], max_new_tokens=6)[0].text == "hund rot eins"
+    with pytest.raises(SpecDecError, match="no model/ beside it"):
+        locate(shutil.copy(stored / name / "last.ckpt", tmp_path))
 
 
 def test_a_checkpoint_loads_without_running_code_and_every_name_fits_an_override(folder):

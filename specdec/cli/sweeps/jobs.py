@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 from specdec.cli.sweeps.process import Stopped, run_apart
 from specdec.cli.sweeps.search import Search
@@ -89,7 +90,7 @@ class Sweep:
 
 def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]) -> dict[str, float] | None:
     """Run one job, and return its figures. Its failure is recorded in its folder, not raised."""
-    settings = asdict(replace(config, objective=None, output_dir="", logger={}))
+    settings = asdict(replace(config, objective=None, output_dir="", logger={}, loggers={}))
     job, first = Job(sweep.name, number, overrides, config_digest=digest(settings)), is_first_rank()
     folder = sweep.folder_of(job)
 
@@ -139,12 +140,26 @@ def is_first_rank() -> bool:
 
 def _own(config: Config, sweep: Sweep, folder: Path) -> Config:
     """`config`, writing nothing that another job writes."""
-    logger = dict(config.logger)
-    if "save_dir" in logger:
-        logger["save_dir"] = str(folder)
-    if "group" in logger:
-        logger |= {"group": logger["group"] or sweep.name, "name": f"{logger.get('name') or config.name}-{folder.name}"}
+
+    def logger(given: dict[str, Any]) -> dict[str, Any]:
+        own = {"save_dir": str(folder)} if "save_dir" in given else {}
+        if "group" in given:
+            own |= {"group": given["group"] or sweep.name, "name": f"{given.get('name') or config.name}-{folder.name}"}
+        return given | own
+
+    def moved(value: Any) -> Any:
+        """A path that was written as `${output_dir}/...` goes under the job's folder."""
+        inside = isinstance(value, str) and Path(value).is_relative_to(config.output_dir) and config.output_dir != "."
+        return str(folder / Path(value).relative_to(config.output_dir)) if inside else value
+
     if config.task == "generate" and not config.input:
         raise SpecDecError("The jobs of a sweep cannot share standard input. Set input to a file.")
     named = config.output or ("output.txt" if config.task == "generate" else None)
-    return replace(config, output_dir=str(folder), output=named and str(folder / Path(named).name), logger=logger)
+    return replace(
+        config,
+        output_dir=str(folder),
+        output=named and str(folder / Path(named).name),
+        logger=logger(config.logger),
+        loggers={name: one and logger(one) for name, one in config.loggers.items()},
+        callbacks={name: one and {key: moved(one[key]) for key in one} for name, one in config.callbacks.items()},
+    )

@@ -72,7 +72,8 @@ def _described_beside(file: Path) -> dict[str, Any]:
     """A checkpoint of release 1.0.0 has weights alone. The rest is in any model that its run has written."""
     for model in (file.with_name("model"), *sorted(file.parent.glob("checkpoints/update-*"))):
         if str(folder.model_type(model)).startswith(folder.MODEL_TYPE):
-            config = read_record(model / "config.json", folder.FORMAT_VERSION) | {"provenance": {}}
+            config = read_record(model / "config.json", folder.FORMAT_VERSION)
+            config["provenance"] = {}  # that model's, and not the checkpoint's
             others = [one for one in model.iterdir() if one.is_file()]
             others = [one for one in others if one.name not in ("config.json", "model.safetensors")]
             with safe_open(model / "model.safetensors", "pt") as weights:

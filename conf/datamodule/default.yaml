@@ -1,0 +1,2 @@
+# The splits under `data`.
+_target_: specdec.data.datamodule.Corpus

@@ -1,0 +1,2 @@
+# The one that optimisation.optimiser names.
+_target_: specdec.training.optimisation.${optimisation.optimiser}

@@ -1,0 +1,53 @@
+"""A training run's recipe: all that a resumed run must have in common with its start."""
+
+from typing import Any
+
+from lightning import LightningDataModule
+
+from specdec.config import Config
+from specdec.data.datamodule import Corpus
+from specdec.data.tokenizers import Tokenizer
+from specdec.models.io.locating import model_files
+from specdec.storage.cache import digest
+from specdec.tasks.components import is_replaced
+from specdec.tasks.distill import output_settings
+from specdec.training.resuming import OPTIONAL_KEYS
+
+# The keys, or starts of keys, that shape a model or its training.
+_SHAPING = (
+    *("seed", "model.", "optimisation.", "trainer.max_steps", "trainer.gradient_clip_val", "decoding.prefix"),
+    *("data.source", "data.target", "data.vocab_size", "data.segmented"),
+    *("data.max_length", "data.truncate", "data.batch_tokens"),
+)
+_SHAPING_DRAFTER = ("masking.", "drafter.inherit", "distill.enabled")
+_SHAPING_TARGETS = ("distill.num_beams", "distill.recombined", "distill.keep_unfinished", "precision")
+_SHAPING_SELECTION = ("validation.num_beams", "validation.keep_best", "data.limit")
+
+
+def recipe_of(
+    config: Config, ranks: int, data: LightningDataModule, tokenizer: Tokenizer, drafter: bool, distils: bool
+) -> dict[str, Any]:
+    selects = config.validation.keep_best > 0
+    shaping = _SHAPING + _SHAPING_DRAFTER * drafter + _SHAPING_TARGETS * distils
+    recipe = config.under(shaping + (_SHAPING_SELECTION if selects else ("validation.keep_best",)))
+    recipe |= {"evaluation.metric": config.evaluation.metric} if selects else {}
+    recipe["batches an update (trainer.devices × accumulation)"] = ranks * config.trainer["accumulate_grad_batches"]
+    recipe["decoding"] = output_settings(config)
+
+    train = data.split("train") if isinstance(data, Corpus) else None
+    teacher = config.distill.teacher if distils else None
+    contents = {
+        "data.train": train and train.files,
+        "data.valid": data.split("valid").files if isinstance(data, Corpus) and selects else None,
+        "the vocabulary": tokenizer.files,
+        "verifier.path": config.verifier.path and model_files(config.verifier.path),
+        "distill.teacher": teacher and model_files(teacher),
+    }
+    recipe |= {f"{key} (content)": digest(files) if files else None for key, files in contents.items()}
+    recipe["data.train (how it is read)"] = train.options() if train else []
+
+    parts = ("module", "datamodule", "optimizer", "scheduler")
+    optional = config.under(OPTIONAL_KEYS) | {
+        part: is_replaced(config, part) and getattr(config, part) for part in parts
+    }
+    return recipe | {key: optional[key] for key in OPTIONAL_KEYS if optional.get(key)}

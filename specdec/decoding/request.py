@@ -10,6 +10,7 @@ from torch import Tensor
 from specdec.decoding.beam import Beams
 from specdec.decoding.policy import Policy
 from specdec.decoding.settings import Settings
+from specdec.models.speech import Window
 
 FinishReason = Literal["eos", "length"]
 
@@ -50,6 +51,7 @@ class Request:
     beams: Beams | None = None
     states: States | None = None
     truncated: bool = False  # its source was cut to fit
+    audio: Window | None = None  # what a speech model's encoder reads. Then `source` is empty
 
     finish_reason: FinishReason | None = None
     error: BaseException | None = None  # what it failed of, or a CancelledError
@@ -62,6 +64,11 @@ class Request:
     @property
     def done(self) -> bool:
         return self.finish_reason is not None or self.error is not None
+
+    @property
+    def source_length(self) -> int:
+        """The columns that it takes in a cross-attention cache."""
+        return len(self.source) if self.audio is None else self.audio.positions
 
     @property
     def outputs(self) -> list[list[int]]:

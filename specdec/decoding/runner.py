@@ -58,7 +58,7 @@ class ModelRunner:
         if self.network.decoder.causal:
             self.kv_cache = self._moved(self.kv_cache, moves, self._num_rows, 1)
         if self.cross_kv_cache is not None:
-            moves, longest = {places[r]: was[r] for r in staying}, max(len(r.source) for r in requests)
+            moves, longest = {places[r]: was[r] for r in staying}, max(r.source_length for r in requests)
             self.cross_kv_cache = self._moved(self.cross_kv_cache, moves, len(requests), longest)
             self.cross_kv_cache.readers = list(map(len, now.values()))
 
@@ -112,13 +112,15 @@ class ModelRunner:
         return [
             Prefill(
                 request,
-                None if cross is None or cross.encoded is None else cross.encoded[index, : len(request.source)],
+                None if cross is None or cross.encoded is None else cross.encoded[index, : request.source_length],
                 None if hidden is None else hidden[first, len(request.prompt) - 1 :][: len(request.tokens)],
             )
             for index, (request, first) in enumerate(zip(group, firsts, strict=False))
         ]
 
     def _encode_sources(self, requests: list[Request]) -> KVCache:
+        if all(windows := [request.audio for request in requests]):
+            return self.network.listen(windows)
         sources = [readable(self.network, request.source) for request in requests]
         return self.network.encode(self.network.pad(sources), list(map(len, sources)))
 
@@ -156,7 +158,7 @@ def _rows(requests: list[Request]) -> dict[Request, range]:
 
 
 def _size(request: Request) -> int:
-    return len(request.source) + len(request.tokens)
+    return request.source_length + len(request.tokens)
 
 
 def readable(network: EncoderDecoder, source: list[int]) -> list[int]:

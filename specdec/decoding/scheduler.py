@@ -93,7 +93,7 @@ class Scheduler:
             return True
         # Every row of a cache is as long as its longest.
         batch = [*running, request]
-        sources = len(batch) * max(len(one.source) for one in batch)
+        sources = len(batch) * max(one.source_length for one in batch)
         targets = sum(one.settings.num_beams for one in batch) * max(len(one.prompt) + one.limit for one in batch)
         return sources + targets <= spare * self.max_columns
 

@@ -24,9 +24,7 @@ def main(workload: Workload, options: argparse.Namespace) -> None:
     rows = []
     for temperature, sampling in ((0, {}), (1, {"do_sample": True, "seed": 0})):
         settings = workload.settings | sampling | {"batch_size": 1}
-        systems = {
-            str(size): System(engine, engine.settings(settings | {"block_size": size}), True) for size in (0, block)
-        }
+        systems = {str(size): System(engine, engine.settings(settings | {"block_size": size})) for size in (0, block)}
         # In one turn, so that each source has its own random stream.
         plain, drafted = take_turns(systems, sources, len(sources) if sampling else 4).values()
         rounds = [(len(guess), kept) for row in drafted.outputs for guess, kept in row.history]

@@ -3,9 +3,9 @@
 python run.py --config-dir=examples/conf experiment=min_p
 """
 
-from typing import Any
-
 from torch import Tensor
+
+from specdec.decoding.rules.base import Block
 
 
 class MinP:
@@ -14,7 +14,7 @@ class MinP:
     def __init__(self, share: float) -> None:
         self.share = share
 
-    def verify(self, logits: Tensor, block: Any) -> tuple[Tensor, Tensor]:
+    def verify(self, logits: Tensor, block: Block) -> tuple[Tensor, Tensor]:
         """Which of `block.tokens` pass, (batch, size); and the verifier's own tokens, (batch, size + 1)."""
         probabilities = logits.softmax(-1)  # (batch, size + 1, vocab)
         best, own = probabilities.max(-1)

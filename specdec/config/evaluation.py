@@ -28,6 +28,8 @@ class OwnSystem:
 
     def __post_init__(self) -> None:
         check_fields(self, "In evaluation.systems, ")
+        if self.rule and "rule" in (self.decoding or {}):
+            raise SpecDecError(f"The system {self.name!r} has a rule, and another under decoding. Keep one.")
 
     @classmethod
     def parse(cls, entry: Any) -> "OwnSystem":

@@ -58,7 +58,7 @@ class Study:
         series: dict[str, list[Point]] = {self.titles[name]: [] for name in given}
         for size in self.batch_sizes:
             count = len(self.bench.sources) // size * size  # a batch that is not full would pass for a quick one
-            bench = replace(self.bench, sources=self.bench.sources[:count])
+            bench = replace(self.bench, encoded=self.bench.encoded[:count])
             outcomes = bench.run(bench.systems(given, batch_size=size), turn=size)
             rates = {name: count / sum(outcome.seconds) for name, outcome in outcomes.items()}
             for name, rate in rates.items():
@@ -92,10 +92,10 @@ class Study:
 
         figures: list[Figures] = []
         for size in self.batch_sizes:
-            peaks = {
-                name: peak_bytes(partial(system, bench.sources[:size]), engine.verifier.device) / _MIB
-                for name, system in bench.systems(given, batch_size=size).items()
-            }
+            peaks = {}
+            for name, system in bench.systems(given, batch_size=size).items():
+                engine.clear()  # or the system would find its KV caches made already
+                peaks[name] = peak_bytes(partial(system, bench.sources[:size]), engine.verifier.device) / _MIB
             extra = weights["drafter"] / _MIB + peaks["specdec"] - peaks["greedy"]
             figures.append({"batch_size": size, "working_mib": peaks, "extra_mib": extra})
 

@@ -2,20 +2,23 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from specdec.api.decoder import Decoder
+from specdec.api.sources import Encoded
 from specdec.cluster.ranks import Ranks
 from specdec.config.evaluation import BASELINES
 from specdec.decoding.request import Request
+from specdec.decoding.unverified import UnverifiedEngine
 from specdec.errors import SpecDecError
 from specdec.evaluation.examples import Examples
 from specdec.evaluation.metrics import sacre
 from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.provenance import provenance
 from specdec.evaluation.report import Figures
-from specdec.evaluation.rounds import tokens_per_round
+from specdec.evaluation.rounds import tokens_per_round, written
 from specdec.evaluation.systems import System
 from specdec.evaluation.timing import interval, take_turns
 
@@ -38,10 +41,14 @@ class Outcome:
 class Bench:
     decoder: Decoder
     examples: Examples
-    sources: list[list[int]]
+    encoded: list[Encoded]
     ranks: Ranks
     own_decoders: Mapping[str, Decoder] = field(default_factory=dict)  # of the systems that bring their own drafters
     _agreement: sacre.Sacre | None = None
+
+    @cached_property
+    def sources(self) -> list[list[int]]:
+        return [source.ids for source in self.encoded]
 
     @property
     def qualities(self) -> list[str]:
@@ -50,11 +57,14 @@ class Bench:
 
     def systems(self, given: Mapping[str, Mapping[str, Any]], **changes: Any) -> dict[str, System]:
         """From each system's settings, by its name."""
-        decoders = {name: self.own_decoders.get(name, self.decoder) for name in given}
-        return {
-            name: System(decoder.engine, decoder.engine.settings({**given[name], **changes}), name != "drafter_only")
-            for name, decoder in decoders.items()
-        }
+        systems = {}
+        for name, settings in given.items():
+            decoder = self.own_decoders.get(name, self.decoder)
+            engine = decoder.engine
+            if name == "drafter_only":
+                engine = UnverifiedEngine(engine.verifier, engine.generation, engine.drafter, engine.threads)
+            systems[name] = System(engine, decoder.settings({**settings, **changes}))
+        return systems
 
     def run(self, systems: Mapping[str, System], turn: int = 0) -> dict[str, Outcome]:
         """Every rank decodes its share and gets the whole.
@@ -74,6 +84,9 @@ class Bench:
         for name, timed in take_turns(systems, share, turn, hidden=not self.ranks.first).items():
             whole = self.ranks.collect(list(zip(timed.outputs, timed.each, strict=True)))
             requests, seconds = [whole[place][0] for place in places], [whole[place][1] for place in places]
+            for source, request in zip(self.encoded, requests, strict=True):
+                if source.blank and not request.num_forced:  # `generate` writes nothing for such a source
+                    request.tokens, request.history, request.finish_reason = [], [], "eos"
             texts = [self.decoder.result(request).text for request in requests]
             sizes, times = list(chain(*self.ranks.gather(timed.sizes))), list(chain(*self.ranks.gather(timed.times)))
             outcomes[name] = Outcome(requests, texts, seconds, sizes, times)
@@ -115,6 +128,7 @@ class Bench:
         return {
             **self.examples.record(),
             "agreement_signature": self._agreement and self._agreement.signature,
+            "cut_sources": sum(source.truncated for source in self.encoded),
             "ranks": self.ranks.size,
             **provenance(self.decoder.engine.verifier.device, self.decoder.kernels),
         }
@@ -122,11 +136,11 @@ class Bench:
 
 def _speed(outcome: Outcome, baselines: Mapping[str, Outcome]) -> Figures:
     requests, seconds = outcome.requests, sum(outcome.turn_seconds)
-    tokens = sum(len(request.tokens) for request in requests)
+    tokens = sum(map(written, requests))
     figures = {
         "ms_per_example": 1000 * seconds / len(requests),
         "ms_per_example_ci": interval([1000 * turn for turn in outcome.turn_seconds], outcome.turn_sizes),
-        "ms_per_token": 1000 * seconds / tokens,
+        "ms_per_token": 1000 * seconds / max(tokens, 1),
     }
     for name, baseline in baselines.items():
         figures[f"speed_up_vs_{name}"] = sum(baseline.turn_seconds) / seconds
@@ -134,4 +148,5 @@ def _speed(outcome: Outcome, baselines: Mapping[str, Outcome]) -> Figures:
             figures[f"speed_up_vs_{name}_ci"] = interval(baseline.turn_seconds, outcome.turn_seconds)
     figures |= {"tokens_per_round": tokens_per_round(requests), "tokens": tokens}
     figures |= {key: sum(getattr(request, key) for request in requests) for key in ("rounds", "drafted", "accepted")}
+    figures["cut_outputs"] = sum(request.finish_reason == "length" for request in requests)
     return {name: figure for name, figure in figures.items() if figure is not None}

@@ -61,7 +61,7 @@ def measure_payoff(
     """On as many of `sources` as take about `seconds`."""
     sizes = {"plain": 0, "auto": "auto", "fixed": block_size}
     systems = {
-        name: System(engine, engine.settings({**given, "batch_size": 1, "block_size": size}), True)
+        name: System(engine, engine.settings({**given, "batch_size": 1, "block_size": size}))
         for name, size in sizes.items()
     }
     begun = time.perf_counter()

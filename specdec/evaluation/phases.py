@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from specdec.decoding.unverified import UnverifiedEngine
 from specdec.evaluation.systems import System, drafter_network
 
 PHASES = ("encode", "draft", "verify")
@@ -23,7 +24,7 @@ def time_shares(system: System, sources: Sequence[list[int]]) -> dict[str, float
                 wrappers.enter_context(_wrapped(network, "encode", clock.timing("encode")))
         if engine.drafter is not None:
             wrappers.enter_context(_wrapped(engine.drafter, "draft", clock.timing("draft")))
-        clock.timing("verify" if system.verify else "draft")(system)(sources)
+        clock.timing("draft" if isinstance(engine, UnverifiedEngine) else "verify")(system)(sources)
     return {phase: seconds / sum(clock.seconds.values()) for phase, seconds in clock.seconds.items()}
 
 

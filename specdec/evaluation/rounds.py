@@ -10,8 +10,13 @@ from specdec.decoding.request import Request
 _LENGTH_BINS = 5
 
 
+def written(request: Request) -> int:
+    """How many tokens its rounds have added to the target prefix."""
+    return len(request.tokens) - request.num_forced
+
+
 def tokens_per_round(requests: Sequence[Request]) -> float:
-    return sum(len(request.tokens) for request in requests) / sum(request.rounds for request in requests)
+    return sum(map(written, requests)) / sum(request.rounds for request in requests)
 
 
 def acceptance_by_position(requests: Sequence[Request]) -> list[dict[str, int]]:
@@ -31,7 +36,7 @@ def round_sizes(requests: Sequence[Request]) -> list[int]:
     """How many rounds wrote one token, two tokens, and so on."""
     sizes: Counter[int] = Counter()
     for request in requests:
-        left = len(request.tokens)
+        left = written(request)
         for _, kept in request.history:
             sizes[min(kept + 1, left)] += 1  # the verifier adds nothing to a block that ends the output
             left -= kept + 1

@@ -25,10 +25,9 @@ _CHOSEN_BY_SYSTEM = ("beta", "tau", "num_beams")
 class System:
     engine: Engine
     settings: Settings
-    verify: bool = True
 
     def __call__(self, sources: Sequence[list[int]]) -> list[Request]:
-        return self.engine.generate(sources, self.settings, self.verify)
+        return self.engine.generate(sources, self.settings)
 
     def record(self) -> dict[str, Any]:
         """The settings as JSON can hold them: a user's rule or logits processor goes by the name of its class."""
@@ -45,10 +44,11 @@ def system_settings(
     names: Sequence[str], shared: Mapping[str, Any], options: EvaluationConfig
 ) -> dict[str, dict[str, Any]]:
     """The checked settings of each named built-in system: the `shared` ones, and those that make it what it is."""
-    shared = _checked({}, shared)
     for name in _CHOSEN_BY_SYSTEM:
-        if name in shared:
+        if shared.get(name) is not None:
             raise SpecDecError(f"In an evaluation each system has its own {name}. Set evaluation.{name} instead.")
+    if shared.get("rule") is not None:
+        raise SpecDecError("In an evaluation each system has its own rule. Give it to one of evaluation.systems.")
     own: dict[str, dict[str, Any]] = {
         "greedy": {"block_size": 0},
         "beam": {"block_size": 0, "num_beams": options.num_beams},
@@ -64,6 +64,8 @@ def system_settings(
 
 def own_settings(strict: Mapping[str, Any], own: Mapping[str, Any], has_drafter: bool) -> dict[str, Any]:
     """The checked settings of a user's system, which is the strict one but for what it says."""
+    if own.get("rule") is not None and not has_drafter:
+        raise SpecDecError("A rule judges drafted tokens, and there is no drafter. Set drafter.path, or give it one.")
     drafts = has_drafter and own.get("num_beams") in (None, 1)
     return _checked(strict if drafts else {**strict, "block_size": 0}, own)
 
@@ -71,8 +73,13 @@ def own_settings(strict: Mapping[str, Any], own: Mapping[str, Any], has_drafter:
 def _checked(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in {**base, **changes}.items() if value is not None}
     given.setdefault("batch_size", 1)
-    if Settings.resolve(given).do_sample:
+    settings = Settings.resolve(given)
+    if settings.do_sample:
         raise SpecDecError("An evaluation compares systems that do not sample. Use task=generate to sample.")
+    if settings.num_return_sequences > 1:
+        raise SpecDecError("An evaluation scores one output an example. Drop num_return_sequences.")
+    if settings.prefixes is not None:
+        raise SpecDecError("An evaluation takes one target_prefix for all examples. Use task=generate for one each.")
     return given
 
 

@@ -36,12 +36,15 @@ class Piece(NamedTuple):
 
 
 def trace(request: Request, tokenizer: Tokenizer | None, eos: Container[int]) -> list[list[Piece]]:
-    """The tokens of each round: those kept, those dropped, then the verifier's own. Beam search has no rounds."""
+    """The tokens of each round: those kept, those dropped, then the verifier's own.
+
+    A target prefix is in no round, and beam search has none.
+    """
 
     def piece(before: list[int], token: int, mark: Mark) -> Piece:
         return Piece(_END if token in eos else _text(tokenizer, before, token), mark)
 
-    rounds, start, relaxed = [], 0, set(request.relaxed)
+    rounds, start, relaxed = [], request.num_forced, set(request.relaxed)
     for block, kept in request.history:
         pieces = []
         for offset, token in enumerate(block):

@@ -12,6 +12,7 @@ from specdec.config import Config
 from specdec.config.evaluation import OwnSystem
 from specdec.data.tokenizers.bpe import unsegment
 from specdec.decoding.engine import Engine
+from specdec.decoding.unverified import decodes_alone
 from specdec.errors import SpecDecError
 from specdec.evaluation.bench import Bench
 from specdec.evaluation.examples import Examples
@@ -30,14 +31,14 @@ def systems(config: Config, names: Sequence[str], own: Sequence[OwnSystem] = ())
     """The checked settings of those named systems that the drafter allows, and of `own`. Greedy is always there."""
     inputs.verifier_path(config)
     check_names(own, config.evaluation)
-    shared = config.decoding
+    shared = inputs.decoding(config.decoding)
     given = system_settings(["greedy", *names], shared, config.evaluation)
     if not inputs.drafter(config):
         given = _without(given, NEED_A_DRAFTER, "There is no drafter")
     [strict] = system_settings(["specdec"], shared, config.evaluation).values()
     for system in own:
         with blaming(system.name):
-            settings = (system.decoding or {}) | ({"rule": system.rule} if system.rule else {})
+            settings = inputs.decoding((system.decoding or {}) | ({"rule": system.rule} if system.rule else {}))
             drafter = _with_drafter(config, system).drafter
             given[system.name] = own_settings(strict, settings, bool(drafter.function or drafter.named))
     return given
@@ -52,7 +53,7 @@ def _with_drafter(config: Config, system: OwnSystem) -> Config:
 
 def runnable(given: Given, bench: Bench) -> Given:
     """Only a drafter that has been loaded tells whether it can do without its verifier."""
-    alone = bench.decoder.engine.drafter_decodes_alone
+    alone = decodes_alone(bench.decoder.engine.drafter)
     return given if alone else _without(given, ["drafter_only"], "The drafter cannot decode alone")
 
 
@@ -85,7 +86,7 @@ def _own_decoder(config: Config, system: OwnSystem, shared: Decoder) -> Decoder:
     """A drafter is paired with a verifier that is not tuned yet, so that is read again, and then let go."""
     with blaming(system.name):
         drafter = inputs.load_decoder(_with_drafter(config, system)).engine.drafter
-    engine = Engine(shared.engine.verifier, shared.engine.generation, drafter)
+    engine = Engine(shared.engine.verifier, shared.engine.generation, drafter, shared.engine.threads)
     engine.calibrate()
     return Decoder(engine, shared.tokenizer, shared.kernels)
 
@@ -98,11 +99,12 @@ def _bench(decoder: Decoder, own: Mapping[str, Decoder], examples: Examples, giv
     names = [
         f"Example {number}{examples.name and ' of '}{examples.name}" for number in range(1, len(examples.texts) + 1)
     ]
-    sources = decoder.encode(examples.texts, decoder.engine.settings(given["greedy"]), names)
-    bench = Bench(decoder, examples, sources, ranks, own)
+    encoded = decoder.maker.read(examples.texts, decoder.settings(given["greedy"]), names)
+    bench = Bench(decoder, examples, encoded, ranks, own)
     for name in given.keys() - SYSTEMS:
         with blaming(name):
-            if decoder.encode(examples.texts, bench.systems({name: given[name]})[name].settings, names) != sources:
+            [system] = bench.systems({name: given[name]}).values()
+            if decoder.maker.sources.encode(examples.texts, system.settings, names) != encoded:
                 raise SpecDecError("Its settings change the sources, which all systems share. Set them under decoding.")
     return bench
 

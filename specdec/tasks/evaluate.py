@@ -1,7 +1,8 @@
 """`task=evaluate`: time and score greedy, beam search, SpecDec and a user's own systems on the same examples."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -67,7 +68,7 @@ def _evaluate(
     _print(reports, options.all_scores)
     if make_logger is not None:
         _log(make_logger(), reports, shown)
-    log.info("The outputs, report.json and report.html are in %s", folder)
+    log.info("The outputs, report.json and report.html are in %s%s", folder, _cuts(reports.values()))
     return headline
 
 
@@ -117,6 +118,17 @@ def _print(reports: Mapping[str, Report], all_scores: bool) -> None:
         if all_scores and (table := differences(report)).rows:
             print(f"\n{name}" if name else "")
             table.print()
+
+
+def _cuts(reports: Collection[Report]) -> str:
+    """What the last line says of sources and outputs that were cut, since either lowers a score."""
+    outputs = Counter[str]()
+    for report in reports:
+        outputs += Counter({name: figures["cut_outputs"] for name, figures in report["systems"].items()})
+    sources = sum(report["cut_sources"] for report in reports)
+    each = ", ".join(f"{count:,} of {name}" for name, count in outputs.items()) or "0"
+    said = f". Sources cut to fit the model: {sources:,}. Outputs cut at their length limit: {each}."
+    return said if sources or outputs else ""
 
 
 def _spread(total: int, count: int) -> list[int]:

@@ -1,7 +1,11 @@
 """The metric and the rule in examples/, run as their docstrings say but on the tests' own pair of models."""
 
-import pytest
+from types import SimpleNamespace
 
+import pytest
+import torch
+
+from examples.min_p import MinP
 from examples.repetition import Repetition
 from tests.commands import on_pair, read, succeed
 from tests.runs import ROOT
@@ -21,3 +25,14 @@ def test_a_new_metric(capsys, tmp_path):
     assert report["systems"]["beam"]["repetition"] == pytest.approx(sum(Repetition(1)(outputs, [])) / 4)
     assert "repetition_p_vs_greedy" in report["systems"]["beam"]
     assert report["signatures"]["repetition"] == "repetition of 1-grams of words"
+
+
+def test_a_new_rule(capsys, tmp_path):
+    report = evaluated("min_p", capsys, tmp_path)
+    strict, own = (report["systems"][name] for name in ("specdec", "min_p"))
+    assert own["tokens_per_round"] > strict["tokens_per_round"] and own["same_as_greedy"] < strict["same_as_greedy"]
+    assert report["settings"]["decoding"]["min_p"]["rule"] == "examples.min_p.MinP" and "min_p" in report["drafting"]
+
+    logits, block = torch.tensor([[[0.5, 0.2, 0.1], [0.1, 0.6, 0.3], [0.1, 0.2, 0.7]]]).log(), torch.tensor([[1, 0]])
+    passes, best = MinP(0.3).verify(logits, SimpleNamespace(tokens=block))
+    assert (passes.tolist(), best.tolist()) == ([[True, False]], [[0, 1, 2]])

@@ -1,9 +1,9 @@
-"""What is read from the history of a row's rounds."""
+"""What is read from the history of a request's rounds."""
 
 import pytest
 
 from specdec.decoding.request import Verdict, until_eos
-from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length
+from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length, tokens_per_round
 from specdec.evaluation.trace import print_trace, trace
 from tests import tiny
 
@@ -18,18 +18,18 @@ class Bytes:
 
 
 def decoded(*rounds, relaxed=()):
-    row = tiny.request([1])
-    row.relaxed += relaxed
+    request = tiny.request([1])
+    request.relaxed += relaxed
     for block, kept, token in rounds:
-        row.advance(Verdict(list(block), kept, until_eos([*block[:kept], token[0]], EOS)))
-    return row
+        request.advance(Verdict(list(block), kept, until_eos([*block[:kept], token[0]], EOS)))
+    return request
 
 
-ROW = decoded((b"abXY", 2, b"c"), (b" d", 2, b"e"), (b"Z", 0, b"f"), (b"g\0", 2, b"?"), relaxed=[4])
+REQUEST = decoded((b"abXY", 2, b"c"), (b" d", 2, b"e"), (b"Z", 0, b"f"), (b"g\0", 2, b"?"), relaxed=[4])
 
 
 def test_each_token_is_marked_with_what_became_of_it():
-    assert trace(ROW, Bytes(), EOS) == [
+    assert trace(REQUEST, Bytes(), EOS) == [
         [("a", "accepted"), ("b", "accepted"), ("X", "dropped"), ("Y", "dropped"), ("c", "corrected")],
         [(" ", "accepted"), ("d", "relaxed"), ("e", "added")],
         [("Z", "dropped"), ("f", "corrected")],
@@ -42,21 +42,26 @@ def test_a_character_of_several_tokens_is_shown_whole():
     assert [piece.text for piece in pieces] == ["f", "", "ü", "r", "⟨end⟩"]
 
 
-@pytest.mark.parametrize("beta", [1, 4])
-def test_the_tokens_that_are_not_dropped_are_the_output(beta):
-    engine = tiny.engine(drafter=tiny.Scripted(lambda row: [3 + (len(row.tokens) + n) % 30 for n in range(4)]))
-    rows = tiny.decode(engine, tiny.sources(20), block_size=4, beta=beta, tau=9.0, max_new_tokens=15)
+@pytest.mark.parametrize(("beta", "prefix"), [(1, []), (4, []), (4, [5, 6])])
+def test_the_tokens_that_are_not_dropped_are_the_output_after_its_prefix(beta, prefix):
+    engine = tiny.engine(drafter=tiny.Scripted(lambda request: [3 + (len(request.tokens) + n) % 30 for n in range(4)]))
+    requests = tiny.decode(
+        engine, tiny.sources(20), block_size=4, beta=beta, tau=9.0, max_new_tokens=15, target_prefix=prefix
+    )
     marks = set()
-    for row in rows:
-        pieces = [piece for pieces in trace(row, None, []) for piece in pieces]
-        assert [int(text) for text, mark in pieces if mark != "dropped"] == row.tokens
+    for request in requests:
+        pieces = [piece for pieces in trace(request, None, []) for piece in pieces]
+        assert [int(text) for text, mark in pieces if mark != "dropped"] == request.tokens[len(prefix) :]
         marks |= {mark for _, mark in pieces}
     assert ("relaxed" in marks) == (beta > 1)
-    assert sum(size * count for size, count in enumerate(round_sizes(rows), 1)) == sum(len(row.tokens) for row in rows)
+    sizes = round_sizes(requests)
+    tokens = sum(len(request.tokens) - len(prefix) for request in requests)
+    assert sum(size * count for size, count in enumerate(sizes, 1)) == tokens
+    assert tokens_per_round(requests) == tokens / sum(sizes)
 
 
 def test_the_terminal_trace_reads_without_colour_and_stays_off_standard_output(capsys):
-    print_trace("source", ROW, Bytes(), EOS)
+    print_trace("source", REQUEST, Bytes(), EOS)
     stdout, stderr = capsys.readouterr()
     lines = [line.strip() for line in stderr.splitlines()]
     assert lines[:5] == ["source", "1  ab{XY}[c]", "2   ~d~(e)", "3  {Z}[f]", "4  g⟨end⟩"] and stdout == ""
@@ -70,9 +75,9 @@ def test_text_cannot_restyle_the_terminal(capsys):
 
 
 def test_acceptance_and_sizes_count_rounds():
-    counts = [(at["drafted"], at["reached"], at["kept"]) for at in acceptance_by_position([ROW])]
+    counts = [(at["drafted"], at["reached"], at["kept"]) for at in acceptance_by_position([REQUEST])]
     assert counts == [(4, 4, 3), (3, 3, 3), (1, 1, 0), (1, 0, 0)]
-    assert round_sizes([ROW]) == [1, 1, 2]
+    assert round_sizes([REQUEST]) == [1, 1, 2]
 
 
 def test_bins_of_length_hold_every_example_once():

@@ -15,15 +15,15 @@ GRID = ["task=tune", "tuning.betas=[2,5]", "tuning.taus=[0,5]", "tuning.block_si
 
 @pytest.fixture(autouse=True)
 def _a_second_a_pass(monkeypatch):
-    """A clock that counts the verifier's passes. A batch takes as many as its slowest row."""
+    """A clock that counts the verifier's passes. A batch takes as many as its slowest request."""
     clock, decode = SimpleNamespace(now=0), System.__call__
     clock.perf_counter = lambda: clock.now
 
     def counted(system, sources):
-        rows = decode(system, sources)
+        requests = decode(system, sources)
         # "auto" follows the real clock, so it is made to lose.
-        clock.now += max(row.rounds for row in rows) + 99 * (system.settings.block_size == "auto")
-        return rows
+        clock.now += max(request.rounds for request in requests) + 99 * (system.settings.block_size == "auto")
+        return requests
 
     monkeypatch.setattr(System, "__call__", counted)
     monkeypatch.setattr(timing, "time", clock)
@@ -42,7 +42,7 @@ def test_with_no_budget_decoding_stays_exact(metric, capsys, tmp_path):
 
 def test_the_printed_settings_are_the_fastest_within_the_budget_on_validation_data(capsys, tmp_path, monkeypatch):
     loads, load = [], inputs.load_decoder
-    monkeypatch.setattr(inputs, "load_decoder", lambda config: loads.append(config) or load(config))
+    monkeypatch.setattr(inputs, "load_decoder", lambda config, **more: loads.append(config) or load(config, **more))
     stdout = succeed(capsys, *on_pair(tmp_path), *GRID, "tuning.budget=100").stdout
     assert stdout.splitlines()[-1] == "decoding.beta=5 decoding.tau=5.0 decoding.block_size=4" and len(loads) == 1
     record = read(tmp_path / "tune.json")

@@ -133,6 +133,22 @@ def repeat(source, output, size):
     return output[-1:] * size
 
 
+def test_text_settings_and_blank_sources_give_what_generate_does_and_cuts_are_counted(capsys, tmp_path):
+    sources = [lines(pair() / "test.src")[0], ""]
+    for side in ("src", "tgt"):
+        (tmp_path / f"test.{side}").write_text("\n".join([*sources, sources[0]]))
+    decoder = specdec.load(pair() / "verifier")
+    word = sources[0].split()[0]
+    systems = f"evaluation.systems=[{{name:led,decoding:{{target_prefix:{word}}}}}]"
+    stderr = succeed(capsys, *on_pair(tmp_path), f"data.root={tmp_path}", "data.limit=2", systems).stderr
+    for name, more in (("greedy", {}), ("led", {"target_prefix": word})):
+        expected = decoder.generate(sources, **SETTINGS, **more)
+        assert lines(tmp_path / f"{name}.txt") == [output.text for output in expected]
+        cut = sum(output.finish_reason == "length" for output in expected)
+        assert cut == read(tmp_path / "report.json")["systems"][name]["cut_outputs"] > 0
+        assert f"{cut} of {name}" in stderr.splitlines()[-1]
+
+
 def test_a_system_cannot_change_the_sources(capsys, tmp_path):
     error = run(capsys, *on_pair(tmp_path), "evaluation.systems=[{name:x,decoding:{prefix:abc}}]").error
     assert "The system 'x'" in error and "all systems share" in error
@@ -186,6 +202,9 @@ def test_an_input_is_never_written_over(capsys, tmp_path):
         ("evaluation.split=dev", "Unknown split"),
         ("evaluation.beta=0", "at least 1"),
         ("evaluation.traces=-1", "at least 0"),
+        ("evaluation.systems=[{name:x,decoding:{num_beams:2,num_return_sequences:2}}]", "one output an example"),
+        ("decoding.target_prefix=[a,b]", "one target_prefix for all"),
+        ("decoding.rule={_target_:examples.min_p.MinP,share:1}", "its own rule"),
         ("decoding.beta=3", "Set evaluation.beta"),
         ("data.limit=0", "at least 1"),
         ("output_dir=/dev/null/x", "Cannot write"),

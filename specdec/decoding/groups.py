@@ -25,11 +25,14 @@ class Group:
         """This group's rows of a tensor."""
         return batch if len(self.rows) == batch.shape[0] else batch[upload(self.rows, batch.device)]
 
-    def process(self, logits: Tensor, drafted: Tensor) -> Tensor:
-        """Apply the logits processors to (rows, positions, vocab). The last position follows all of `drafted`."""
+    def process(self, logits: Tensor, drafted: Tensor, sizes: list[int]) -> Tensor:
+        """Apply the logits processors to (rows, positions, vocab). The last position follows all of `drafted`.
+
+        A position past the size of its row's block is given the history of the block's end, which could occur.
+        """
         if not self.policy.processors:
             return logits
-        flat, history = logits.flatten(0, 1), self._history(drafted, logits.shape[1])
+        flat, history = logits.flatten(0, 1), self._history(drafted, sizes, logits.shape[1])
         for processor in self.policy.processors:
             shape, flat = flat.shape, processor(flat, history)
             if not (isinstance(flat, Tensor) and flat.shape == shape and flat.is_floating_point()):
@@ -38,13 +41,16 @@ class Group:
 
     def verify(self, logits: Tensor, draft: Draft) -> list[Verdict]:
         """Judge each block by the rule, from the verifier's (rows, size + 1, vocab) logits."""
+        sizes = [draft.sizes[row] for row in self.rows]
+        size, tokens, probs = max(sizes), self.select(draft.tokens), draft.probs
+        if size < draft.width:
+            logits, tokens = logits[:, : size + 1], tokens[:, :size]
         logprobs = logits.log_softmax(-1) if self._scored else None
-        tokens, sizes, size = self.select(draft.tokens), [draft.sizes[row] for row in self.rows], draft.width
         block = Block(tokens, upload(sizes, logits.device))
         if self.policy.samples:
             uniforms = self.uniforms([count + 1 for count in sizes], size + 1, logits.device)
-            block = block._replace(probs=None if draft.probs is None else self.select(draft.probs), uniforms=uniforms)
-        judged = self.policy.rule.verify(self.process(logits, tokens), block)
+            block = block._replace(probs=None if probs is None else self.select(probs)[:, :size], uniforms=uniforms)
+        judged = self.policy.rule.verify(self.process(logits, tokens, sizes), block)
         if self.requests[0].settings.rule is not None:
             _check_judgement(judged, logits)
 
@@ -68,7 +74,7 @@ class Group:
         count, vocab, eos = len(searches[0].running), logits.shape[2], self.policy.eos
         scores = logits.log_softmax(-1)
         logprobs = scores.reshape(len(searches), -1).clone() if self._scored else None
-        scores = self.process(scores, logits.new_empty(len(logits), 0, dtype=torch.long))[:, 0]
+        scores = self.process(scores, logits.new_empty(len(logits), 0, dtype=torch.long), [0] * len(logits))[:, 0]
         scores += upload([[beam.score] for beams in searches for beam in beams.running], logits.device, torch.float32)
         # Enough candidates that `count` of them go on.
         best, choices = scores.reshape(len(searches), -1).topk(count * min(max(2, 1 + len(eos)), vocab))
@@ -91,15 +97,18 @@ class Group:
     def _scored(self) -> bool:
         return any(request.logprobs is not None for request in self.requests)
 
-    def _history(self, drafted: Tensor, positions: int) -> History:
-        rows, size = [(request, output) for request in self.requests for output in request.outputs], drafted.shape[1]
-        longest = max(len(request.prompt) + len(output) for request, output in rows) + positions - 1
-        padded = [[PADDING] * (longest - len(r.prompt) - len(output)) + r.prompt + output for r, output in rows]
-        tokens = torch.cat([upload(padded, drafted.device), drafted], dim=1)
-        places = range(size + 1 - positions, size + 1)
-        counts = [(len(output) + place, r.num_forced, r.limit) for r, output in rows for place in places]
-        windows = tokens.unfold(1, tokens.shape[1] - positions + 1, 1)  # (rows, positions, length)
-        return History(windows.flatten(0, 1), *upload(counts, drafted.device).unbind(1))
+    def _history(self, drafted: Tensor, sizes: list[int], positions: int) -> History:
+        rows, width = [(request, output) for request in self.requests for output in request.outputs], drafted.shape[1]
+        length = max(len(request.prompt) + len(output) for request, output in rows) + width
+        padded = [[PADDING] * (length - len(r.prompt) - len(output)) + r.prompt + output for r, output in rows]
+        windows = torch.cat([upload(padded, drafted.device), drafted], dim=1).unfold(1, length, 1)  # one a place
+        table = [
+            (row, place, len(output) + place, request.num_forced, request.limit)
+            for row, (request, output) in enumerate(rows)
+            for place in (min(place, sizes[row]) for place in range(width + 1 - positions, width + 1))
+        ]
+        each, places, *counts = upload(table, drafted.device).unbind(1)
+        return History(windows[each, places], *counts)
 
 
 def group_by_policy(requests: list[Request]) -> list[Group]:

@@ -1,6 +1,7 @@
 """What a drafter must do. Exactness never rests on it: a wrong draft costs only time."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -26,19 +27,22 @@ class Draft:
         probs: Tensor | None = None,
         sizes: list[int] | None = None,
     ) -> None:
-        self.tokens = blocks if isinstance(blocks, Tensor) else upload_rows(blocks, CPU)
-        self._lists = None if isinstance(blocks, Tensor) else blocks
+        self._given, self.confidence, self.probs = blocks, confidence, probs
         self.sizes = list(map(len, blocks)) if sizes is None else sizes
-        self.confidence, self.probs, self.width = confidence, probs, self.tokens.shape[1]
+        self.width = blocks.shape[1] if isinstance(blocks, Tensor) else max(self.sizes, default=0)
 
     @classmethod
     def empty(cls, rows: int, device: torch.device = CPU) -> "Draft":
         return cls(torch.empty(rows, 0, dtype=torch.long, device=device), sizes=[0] * rows)
 
+    @cached_property
+    def tokens(self) -> Tensor:
+        return self._given if isinstance(self._given, Tensor) else upload_rows(self._given, CPU)
+
     @property
     def blocks(self) -> list[list[int]]:
         """As lists, for which a GPU has to be waited for."""
-        lists = self.tokens.tolist() if self._lists is None else self._lists
+        lists = self._given.tolist() if isinstance(self._given, Tensor) else self._given
         return [list(tokens[:size]) for tokens, size in zip(lists, self.sizes, strict=True)]
 
     def to(self, device: torch.device) -> "Draft":

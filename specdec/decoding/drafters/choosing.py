@@ -49,7 +49,7 @@ def draft_in_order(
             tokens = draft_vocabulary[argmax(logits)]
         else:
             logits = in_vocabulary(logits, policy.vocab_size, draft_vocabulary)
-            logits = _processed(logits, groups, columns) if groups else logits
+            logits = _processed(logits, groups, columns, sizes) if groups else logits
             tokens = argmax(logits)
         if sampling := [group for group in groups if group.policy.samples]:
             probs.append(logits.softmax(-1))
@@ -73,11 +73,13 @@ def draft_in_order(
     return Draft(torch.cat(columns, dim=1), confidence if keep_drafting else None, stacked, sizes)
 
 
-def _processed(logits: Tensor, groups: list[Group], columns: list[Tensor]) -> Tensor:
+def _processed(logits: Tensor, groups: list[Group], columns: list[Tensor], sizes: list[int]) -> Tensor:
     drafted = torch.cat(columns, dim=1) if columns else logits.new_empty(len(logits), 0, dtype=torch.long)
     if len(groups) == 1:
-        return groups[0].process(logits[:, None], drafted)[:, 0]
+        return groups[0].process(logits[:, None], drafted, sizes)[:, 0]
     for group in groups:
-        processed = group.process(group.select(logits)[:, None], group.select(drafted))
+        processed = group.process(
+            group.select(logits)[:, None], group.select(drafted), [sizes[row] for row in group.rows]
+        )
         logits[upload(group.rows, logits.device)] = processed[:, 0]
     return logits

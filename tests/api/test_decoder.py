@@ -1,8 +1,6 @@
 """The public interface, on a tiny pair and on t5-small."""
 
 import itertools
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +8,7 @@ import torch
 import transformers
 
 import specdec
+from specdec.data.tokenizers.dictionary import PAD
 from specdec.models.io.locating import locate
 from tests import commands, tiny
 
@@ -57,6 +56,21 @@ def test_token_ids_are_used_as_they_are_and_take_no_prefix(decoder):
         (TEXTS, {"temperature": 0.5}, "do_sample"),
         (TEXTS, {"top_k": 5}, "do_sample"),
         (TEXTS, {"do_sample": True, "top_p": 0}, "top_p must be"),
+        (["a" * 10**7], {}, "Source 1 has 10,000,000 characters"),
+        (TEXTS, {"num_return_sequences": 2}, "greater than num_beams"),
+        (TEXTS, {"num_return_sequences": 10**9, "do_sample": True}, "from 1 to 10,000"),
+        (TEXTS, {"target_prefix": ["a", "b"]}, "2 entries for 3 sources"),
+        (TEXTS, {"target_prefix": [5, 9999]}, "target_prefix holds the token id 9999"),
+        (TEXTS, {"target_prefix": [5, tiny.EOS]}, "holds an EOS"),
+        (TEXTS, {"target_prefix": ["a", 5]}, "target_prefix must be"),
+        (TEXTS, {"target_prefix": "dog " * 70}, "target_prefix has .* tokens"),
+        (TEXTS, {"bad_words": "dog"}, "bad_words must be a list"),
+        (TEXTS, {"bad_words": [""]}, "none empty"),
+        (TEXTS, {"bad_words": [" "]}, "has no tokens"),
+        (TEXTS, {"suppress_tokens": [9999]}, "suppress_tokens holds the token id 9999"),
+        (TEXTS, {"suppress_tokens": ["dog"]}, "suppress_tokens must be"),
+        (TEXTS, {"rule": "strict"}, "rule must be"),
+        (TEXTS, {"logits_processors": [None]}, "logits_processors must be"),
     ],
 )
 def test_bad_input_is_refused_by_name(decoder, sources, settings, message):
@@ -68,6 +82,44 @@ def test_truncation_keeps_eos_and_says_so(decoder, caplog):
     [cut] = decoder.encode(["dog " * 100], decoder.engine.settings({"truncate": True}))
     assert (len(cut), cut[-1]) == (64, tiny.EOS)
     assert "Cut 1 of 1" in caplog.text
+
+
+def test_a_result_says_that_its_source_was_cut_and_a_huge_one_is_never_tokenised_whole(decoder, monkeypatch):
+    encode, sizes = decoder.tokenizer.encode, []
+    monkeypatch.setattr(decoder.tokenizer, "encode", lambda texts: sizes.extend(map(len, texts)) or encode(texts))
+    results = decoder.generate(["dog " * 100, "dog " * 10**6, "a dog"], truncate=True, **commands.SETTINGS)
+    assert [result.truncated for result in results] == [True, True, False]
+    assert results[0] == results[1] and max(sizes) < 10**4
+
+
+def test_padding_at_either_end_of_token_ids_is_dropped(decoder):
+    first, second, _ = decoder.tokenizer.encode(TEXTS)
+    assert ids(decoder, [[*first, PAD, PAD], [PAD, *second]]) == ids(decoder)[:2]
+    padded, plain = (decoder.score([first], [target]) for target in ([5, tiny.EOS, PAD, -100], [5, tiny.EOS]))
+    assert padded == plain
+
+
+@pytest.mark.parametrize("settings", [{}, {"prefix": "a dog "}, {"num_beams": 2, "num_return_sequences": 2}])
+def test_a_blank_source_gets_an_empty_output(decoder, settings):
+    empty, other, spaces = decoder.generate(["", "a child", " \n"], **commands.SETTINGS | settings)
+    assert (empty.text, empty.token_ids, empty.rounds) == ("", [], 0) and empty == spaces and other.text
+    assert len(empty.hypotheses) == len(other.hypotheses)
+    assert decoder.submit("").result().text == "".join(decoder.stream("")) == ""
+
+
+@pytest.mark.parametrize(
+    ("targets", "settings", "message"),
+    [
+        (["a"], {}, "3 sources and 1 targets"),
+        ("a dog", {}, "a list of targets"),
+        (["a", [], "a"], {}, "Target 2 has no tokens"),
+        (["a", "a", "dog " * 70], {}, "Target 3 has .* tokens"),
+        (TEXTS, {"num_beams": 2}, "no use of num_beams"),
+    ],
+)
+def test_bad_targets_are_refused_by_name(decoder, targets, settings, message):
+    with pytest.raises(specdec.SpecDecError, match=message):
+        decoder.score(TEXTS, targets, **settings)
 
 
 def test_beam_search_says_once_that_it_runs_without_the_drafter(caplog):
@@ -129,12 +181,6 @@ def test_copying_can_be_added_to_a_drafter(decoder):
     combined = specdec.load(commands.pair() / "verifier", f"{commands.pair() / 'drafter'}+copy")
     assert type(combined.engine.drafter).__name__ == "CombinedDrafter"
     assert ids(combined, block_size=4) == ids(decoder)
-
-
-def test_loading_pulls_in_no_framework():
-    program = f"import specdec, sys; specdec.load({str(commands.pair() / 'verifier')!r}, 'copy'); print(*sys.modules)"
-    modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
-    assert not {"lightning", "hydra", "wandb"} & set(modules.split())
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,278 @@
+"""Requests with any settings share a batch, come and go at any time, and each gets what it would get alone."""
+
+import copy
+import random
+from concurrent.futures import CancelledError
+
+import pytest
+import torch
+
+from specdec.decoding import runner
+from specdec.decoding.drafters.own import CheckedDrafter, FunctionDrafter
+from specdec.decoding.scheduler import Call
+from specdec.errors import QueueFullError, SpecDecError
+from specdec.models.backends.selection import for_inference
+from specdec.models.devices import CPU
+from tests import tiny
+from tests.tiny import EOS, VOCAB
+
+LONG = {"min_new_tokens": 40, "max_new_tokens": 40}
+
+
+def hostile(source, output, size):
+    """Sometimes plausible, often no tokens at all, and it wrecks its arguments. The same input gets the same answer."""
+    pick = random.Random(str((source, output)))
+    junk = [EOS, -1, VOCAB, 10**30, 0.5, None, "x", [1]]
+    guess = [pick.choice(junk) if pick.random() < 0.1 else pick.randrange(VOCAB) for _ in range(pick.randrange(12))]
+    source.clear()
+    output.append(7)
+    return pick.choice([guess, guess, guess, iter(guess), None, 3])
+
+
+def random_settings(pick):
+    def tokens(most, least=1):
+        return [pick.randrange(3, VOCAB) for _ in range(pick.randint(least, most))]
+
+    search = [{}, {}, {"beta": 9, "tau": 3.0}, {"num_beams": 2}, {"num_beams": 3, "length_penalty": 2.0}]
+    search += [{"do_sample": True, "seed": 1}, {"do_sample": True, "seed": 2, "temperature": 0.7, "top_k": 9}]
+    extras = {
+        "block_size": pick.choice([0, 1, 3, 7]),
+        "min_new_tokens": 3,
+        "no_repeat_ngram_size": pick.randint(1, 3),
+        "repetition_penalty": 1.5,
+        "target_prefix": tokens(5),
+        "bad_words": [tokens(2) for _ in range(9)],
+        "suppress_tokens": tokens(9),
+        "return_scores": True,
+    }
+    chosen = {name: value for name, value in extras.items() if pick.random() < 0.35}
+    return {"max_new_tokens": pick.randint(3, 16), **pick.choice(search), **chosen}
+
+
+def assert_same(request, alone):
+    assert (request.error, request.tokens, request.finish_reason) == (None, alone.tokens, alone.finish_reason)
+    assert request.logprobs == (alone.logprobs and pytest.approx(alone.logprobs, abs=1e-4))
+
+
+def engine_with(kind, kernels="plain", **shape):
+    def ready(network):
+        return for_inference(network, CPU, "exact", kernels)
+
+    verifier = tiny.network(**shape)
+    drafter = CheckedDrafter(FunctionDrafter(hostile)) if kind == "hostile" else tiny.drafter(kind, verifier, ready)
+    return tiny.engine(ready(verifier), drafter, forced_last=[EOS])
+
+
+def shuffle_through(engine, seed, step=None):
+    """Add, abort and step at random. Returns each request that was not aborted, and the same request done alone."""
+    pick, pairs, widest = random.Random(seed), [], 0
+    engine.scheduler.max_batch = 3
+    for source in tiny.sources(24, seed):
+        settings = engine.settings(random_settings(pick))
+        pairs.append(engine.requests([source], settings) + engine.generate([source], settings))
+    waiting, aborted = [request for request, _ in pairs], set()
+    while waiting or not engine.scheduler.idle:
+        action = pick.random()
+        if action < 0.35 and waiting:
+            engine.add(waiting.pop())
+        elif action > 0.96 and (running := [request for request, _ in pairs[len(waiting) :] if not request.done]):
+            aborted.add(victim := pick.choice(running))
+            engine.abort(victim)
+        else:
+            moved = (step or engine.step)()
+            assert not aborted.intersection(moved)
+            widest = max(widest, len({request.policy.key for request in moved}))
+    assert widest > 2 and all(isinstance(request.error, CancelledError) for request in aborted)
+    return [pair for pair in pairs if pair[0] not in aborted]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_each_request_gets_what_it_would_alone_beside_a_hostile_drafter(seed, kernels):
+    for request, alone in shuffle_through(engine_with("hostile", kernels), seed):
+        assert_same(request, alone)
+
+
+@pytest.mark.parametrize("kind", tiny.DRAFTERS)
+def test_each_request_gets_what_it_would_alone_beside_any_drafter(kind):
+    for request, alone in shuffle_through(engine_with(kind), len(kind)):
+        assert_same(request, alone)
+
+
+def test_prompts_of_any_length_join_a_running_batch(kernels):
+    for request, alone in shuffle_through(engine_with("hostile", kernels, encoder_layers=0), 5):
+        assert_same(request, alone)
+
+
+@pytest.mark.parametrize("kind", ["hostile", "states"])
+def test_ctrl_c_in_a_round_costs_the_other_requests_nothing(kind, monkeypatch):
+    engine, pick, interrupts = engine_with(kind), random.Random(0), []
+
+    def step():
+        with monkeypatch.context() as patch:
+            if pick.random() < 0.3:
+                owner, name = pick.choice([(engine.verifier, "logits"), (engine.runner, "fork"), (runner, "known")])
+                patch.setattr(owner, name, lambda *_: interrupts.append(name) or signal())
+            try:
+                return engine.step()
+            except KeyboardInterrupt:
+                return []
+
+    def signal():
+        raise KeyboardInterrupt
+
+    for request, alone in shuffle_through(engine, 3, step):
+        assert_same(request, alone)
+    assert len(set(interrupts)) == 3
+
+
+def added(engine, count, call=None, **settings):
+    requests = engine.requests(tiny.sources(count), engine.settings(settings))
+    engine.add(*requests, call=call)
+    return requests
+
+
+def test_requests_with_different_settings_share_one_pass(monkeypatch):
+    engine, rows = engine_with("copy"), []
+    decode = engine.verifier.decode
+    monkeypatch.setattr(
+        engine.verifier, "decode", lambda tokens, *rest: rows.append(len(tokens)) or decode(tokens, *rest)
+    )
+    for settings in ({"block_size": 0}, {"block_size": 3}, {"beta": 2}, {"do_sample": True}, {"num_beams": 3}):
+        added(engine, 1, **settings)
+    assert (len(engine.step()), rows) == (5, [7])
+
+
+def test_a_finished_request_gives_its_slot_to_a_waiting_one():
+    engine, call = tiny.engine(), Call()
+    limits = [{"min_new_tokens": n, "max_new_tokens": n, "batch_size": 2} for n in (1, 4, 2, 1, 1)]
+    requests = [added(engine, 1, call, **settings)[0] for settings in limits]
+    seen = [list(map(requests.index, batch)) for batch in iter(engine.step, [])]
+    assert seen == [[0, 1], [2, 1], [2, 1], [3, 1], [4]]
+
+
+def test_an_aborted_request_frees_its_slot_in_the_next_round():
+    engine = tiny.engine()
+    first, second = added(engine, 2, batch_size=1, **LONG)
+    assert engine.step() == engine.step() == [first]
+    engine.abort(first)
+    assert (engine.step(), first.rounds) == ([second], 2)
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 40])
+def test_long_requests_do_not_hold_back_a_short_one(batch_size):
+    engine = tiny.engine()
+    long = added(engine, 100, batch_size=batch_size, **LONG)
+    assert len(engine.step()) == (batch_size or 32)
+    [short] = added(engine, 1, max_new_tokens=2)
+    engine.wait([short])
+    assert max(request.rounds for request in long) <= 3
+
+
+def test_a_batch_stays_within_the_memory_for_its_caches_and_a_large_request_gets_its_turn():
+    engine = tiny.engine()
+    engine.scheduler.max_columns = 100
+    for _ in range(20):
+        added(engine, 1, min_new_tokens=3, max_new_tokens=3)
+    [large] = added(engine, 1, max_new_tokens=60)
+    later = [added(engine, 1, max_new_tokens=3)[0] for _ in range(20)]
+    while large not in (batch := engine.step()):
+        assert not any(request.rounds for request in later)
+    assert len(batch) == 2
+
+
+def test_the_queue_has_a_bound_and_says_when_it_is_full():
+    engine = tiny.engine()
+    engine.scheduler.max_queued = 3
+    first, *_ = (added(engine, 1, **LONG)[0] for _ in range(3))
+    with pytest.raises(QueueFullError, match="3 calls wait"):
+        added(engine, 1)
+    engine.abort(first)
+    added(engine, 1, **LONG)
+    assert len(tiny.tokens(engine, tiny.sources(9), max_new_tokens=2)) == 9  # a call that blocks is never refused
+
+
+def test_the_cache_is_one_arena_that_outlives_calls():
+    engine = tiny.engine()
+    expected = tiny.tokens(engine, tiny.sources(8), **LONG)
+    arena = engine.runner.kv_cache.states
+    assert tiny.tokens(engine, tiny.sources(3), **LONG) == expected[:3]
+    assert engine.runner.kv_cache.states is arena
+    engine.clear()
+    assert engine.runner.kv_cache.states.numel() < arena.numel() / 100
+
+
+def test_an_overflow_in_float16_does_not_reach_the_next_request():
+    engine = tiny.engine(tiny.cast(tiny.network(), torch.float16))
+    expected = tiny.tokens(engine, tiny.sources(4), max_new_tokens=9)
+    for cache in (engine.runner.kv_cache, engine.runner.cross_kv_cache):
+        cache.states = torch.full_like(cache.states, torch.nan)
+    assert tiny.tokens(engine, tiny.sources(4), max_new_tokens=9) == expected
+
+
+@pytest.mark.parametrize("culprit", ["drafter", "rule", "processor"])
+def test_a_request_that_makes_a_plug_in_raise_fails_alone(culprit):
+    poison, sources = [4, 4, 4, EOS], tiny.sources(4, seed=1)
+
+    def fail_if(part, condition):
+        if part == culprit and condition:
+            raise ValueError("poison")
+
+    def guess(source, output, size):
+        fail_if("drafter", source == poison and len(output) > 3)
+        return source
+
+    def processor(logits, history):
+        fail_if("processor", ((history.forced == 2) & (history.written > 5)).any())
+        return logits
+
+    class Rule:
+        def verify(self, logits, block):
+            fail_if("rule", [4, 4, 4] in block.tokens.tolist())
+            return block.tokens == logits.argmax(-1)[:, :-1], logits.argmax(-1)
+
+    engine = tiny.engine(drafter=CheckedDrafter(FunctionDrafter(guess)))
+    own = {"rule": Rule(), "logits_processors": [processor], "block_size": 3, "min_new_tokens": 9, "max_new_tokens": 9}
+    kinds = [own, own, {"do_sample": True, "seed": 0}, {"num_beams": 2}]
+    good = [engine.requests([s], engine.settings(LONG | kind))[0] for s, kind in zip(sources, kinds, strict=True)]
+    alone = [engine.run([copy.deepcopy(request)])[0] for request in good]
+    [bad] = engine.requests([poison], engine.settings(own | {"target_prefix": [5, 6]}))
+    for request in (*good[:2], bad, *good[2:]):
+        engine.add(request)
+    engine.wait(good)
+    assert str(bad.error) == "poison"
+    for pair in zip(good, alone, strict=True):
+        assert_same(*pair)
+
+
+def test_a_drafter_that_raises_once_fails_the_requests_that_it_drafted_for_and_no_others():
+    errors = [RuntimeError("once")]
+
+    def guess(*_):
+        if errors:
+            raise errors.pop()
+        return []
+
+    engine = tiny.engine(drafter=CheckedDrafter(FunctionDrafter(guess)))
+    drafted, others = added(engine, 2, block_size=2, **LONG), added(engine, 2, block_size=0, **LONG)
+    engine.wait(others)
+    assert [str(request.error) for request in drafted] == ["once"] * 2
+    assert [request.tokens for request in others] == tiny.tokens(tiny.engine(), tiny.sources(2), **LONG)
+
+
+@pytest.mark.parametrize("penalty", [1e4, -1e4, 10**400])
+def test_a_length_penalty_that_overflows_gets_our_error(penalty):
+    with pytest.raises(SpecDecError, match="length_penalty"):
+        tiny.decode(tiny.engine(), tiny.sources(1), num_beams=2, length_penalty=penalty, **LONG)
+
+
+def test_a_request_too_large_for_memory_gets_our_error(monkeypatch):
+    engine = tiny.engine()
+    with pytest.raises(SpecDecError, match=r"not enough memory .*beams"):
+        engine.settings({"num_beams": 10**9})
+    with monkeypatch.context() as patch, pytest.raises(SpecDecError, match=r"not enough memory .*KV cache"):
+        patch.setattr(runner, "total_memory", lambda _: 100_000)
+        tiny.decode(engine, tiny.sources(1), num_beams=50)
+    with monkeypatch.context() as patch, pytest.raises(SpecDecError, match="not enough memory"):
+        patch.setattr(engine.verifier, "logits", lambda hidden: torch.empty(2**55))
+        tiny.decode(engine, tiny.sources(1))
+    assert tiny.tokens(engine, tiny.sources(2)) == tiny.tokens(tiny.engine(), tiny.sources(2))

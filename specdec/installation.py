@@ -14,6 +14,7 @@ EXTRAS = {
     "dashboard": "wandb-workspaces",
     "optuna": "hydra-optuna-sweeper 'sqlalchemy<2'",
     "parallel": "hydra-joblib-launcher",
+    "serve": "fastapi uvicorn python-multipart prometheus-client",
     "slurm": "hydra-submitit-launcher",
 }
 

@@ -50,7 +50,6 @@ def forking():
 
 @pytest.fixture(autouse=True)
 def forked_children():
-    """A test module imports this to have `forking` in all its tests."""
     with forking():
         yield
 

@@ -20,7 +20,7 @@ from omegaconf.errors import OmegaConfBaseException
 from specdec import __version__
 from specdec.cli.arguments import CommandLine, quoted
 from specdec.cli.overrides import settle
-from specdec.cli.sweeps.jobs import Sweep, is_first_rank, run_job
+from specdec.cli.sweeps.jobs import Sweep, is_first_rank, refuse_job, run_job
 from specdec.cli.sweeps.search import Search, objective_value
 from specdec.cli.usage import options, usage
 from specdec.config import Config, flatten
@@ -70,11 +70,18 @@ def main() -> None:
 
 def _run(composed: DictConfig, sweep: Sweep) -> float | None:
     """Returns the `objective`, for Hydra's sweeper."""
-    config, state = cast(Config, OmegaConf.to_object(composed)), HydraConfig.get()
+    state = HydraConfig.get()
     overrides = {key.lstrip("+"): value for key, _, value in (text.partition("=") for text in state.overrides.task)}
+    in_sweep = state.mode == RunMode.MULTIRUN
+    try:
+        config = cast(Config, OmegaConf.to_object(composed))
+    except SpecDecError as error:  # a value out of range, which in a sweep may be this job's alone
+        if not in_sweep:
+            raise
+        refuse_job(error, sweep, state.job.num, overrides)
+        return None
     check(config)  # here, so that a mistake that every job would make ends a sweep
     settle(config, overrides)
-    in_sweep = state.mode == RunMode.MULTIRUN
     figures = run_job(config, sweep, state.job.num, overrides) if in_sweep else run_task(config)
     if not config.objective or figures is None or not is_first_rank():
         return None

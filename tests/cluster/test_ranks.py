@@ -10,7 +10,7 @@ from specdec.cluster.launch import launch
 from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError
-from tests.forks import forked_children, free_port, started  # noqa: F401
+from tests.forks import started
 from tests.runs import LOOPBACK, ended
 
 

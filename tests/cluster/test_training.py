@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specdec.training.drafter import DrafterModule
-from tests.forks import forked_children, free_port, started  # noqa: F401
+from tests.forks import free_port, started
 from tests.runs import (
     DRAFTER,
     ROOT,
@@ -16,6 +16,7 @@ from tests.runs import (
     checkpoint,
     ended,
     first_gradient,
+    refusal,
     run,
 )
 
@@ -57,6 +58,23 @@ def test_a_run_killed_while_it_writes_a_checkpoint_ends_as_if_never_stopped(fold
     run(folder, *LONGER, "output_dir=killed")
     assert_same_training(folder / "killed", folder / "whole")
     assert not list((folder / "killed").glob(".last.ckpt.*"))
+
+
+def test_a_schedulers_warning_goes_to_the_earlier_handler_once_training_has_saved(folder, monkeypatch):
+    loss, saved = DrafterModule.loss, []
+
+    def warned(module, batch):
+        if module.global_step == 3:
+            signal.raise_signal(signal.SIGUSR2)
+        return loss(module, batch)
+
+    monkeypatch.setattr(DrafterModule, "loss", warned)
+    earlier = signal.signal(signal.SIGUSR2, lambda *_: saved.append(checkpoint(folder / "warned")["global_step"]))
+    try:
+        assert refusal(folder, *LONGER, "output_dir=warned") == 128 + signal.SIGUSR2
+    finally:
+        signal.signal(signal.SIGUSR2, earlier)
+    assert saved == [3]
 
 
 def test_a_rank_that_dies_ends_the_other_with_an_error_and_fewer_ranks_can_go_on(folder):

@@ -8,7 +8,6 @@ from omegaconf import OmegaConf
 from specdec.cli.sweeps import jobs, summary
 from specdec.errors import SpecDecError
 from tests.commands import on_pair, pair, read, run, succeed
-from tests.forks import forked_children  # noqa: F401
 from tests.sweeps.test_sweeps import table
 
 OBJECTIVE = "valid/tokens_per_round"

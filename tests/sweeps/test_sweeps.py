@@ -12,7 +12,7 @@ from specdec.cli.sweeps import jobs
 from specdec.cli.usage import options
 from specdec.errors import SpecDecError
 from tests.commands import brief_training, on_pair, pair, read, run, succeed
-from tests.forks import forked_children, started  # noqa: F401
+from tests.forks import started
 from tests.runs import assert_same_training, checkpoint, ended
 
 SUBMITIT = ("hydra/launcher=submitit_local", "hydra.launcher.cpus_per_task=1")  # SLURM's launcher, without SLURM
@@ -34,7 +34,7 @@ def configs(monkeypatch):
 def test_a_failed_job_does_not_lose_the_others(capfd, tmp_path):
     folder = tmp_path / "mes résultats, [1]"
     stdout, _, error = run(capfd, *on_pair(folder), "-m", "evaluation.beta=2,0,5", "data.limit=4")
-    assert error.startswith("1 of 3 jobs failed") and "job 1: beta must be" in error
+    assert error.startswith("1 of 3 jobs failed") and "job 1: evaluation.beta must be" in error
     rows = table(folder)
     assert [(row["evaluation.beta"], row["status"]) for row in rows] == [("2", "done"), ("0", "failed"), ("5", "done")]
     for job in (0, 2):
@@ -44,6 +44,11 @@ def test_a_failed_job_does_not_lose_the_others(capfd, tmp_path):
     assert stdout.count("status") == 1 and "SpecDec strict" not in stdout
     assert (folder / "sweep.png").read_bytes().startswith(b"\x89PNG")
     assert {file.name for file in folder.glob("s*.*")} == {"sweep.md", "sweep.csv", "sweep.tex", "sweep.png"}
+
+
+def test_the_error_of_a_job_that_has_started_comes_back_from_its_process(capfd, tmp_path):
+    error = run(capfd, "-m", *on_pair(tmp_path), "data.test=absent").error
+    assert error.startswith("1 of 1 jobs failed") and "absent" in error
 
 
 def test_jobs_that_train_at_once_share_their_prepared_data(capfd, tmp_path, monkeypatch):

@@ -56,6 +56,10 @@ class Sweep:
             return self.folder / str(job.number)
         return self.folder / f"{job.number}-{digest(self.search.chosen(job.overrides))[:6]}"
 
+    def record(self, job: Job) -> None:
+        if is_first_rank():
+            write_record(self.folder_of(job) / "job.json", asdict(job), FORMAT_VERSION)
+
     def jobs(self) -> list[Job]:
         found = (_read_job(folder) for folder in self.folder.glob("*/")) if self.folder else ()
         return sorted((job for job in found if job and job.sweep == self.name), key=lambda job: job.number)
@@ -93,18 +97,13 @@ def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]
     settings = asdict(replace(config, objective=None, output_dir="", logger={}, loggers={}))
     job, first = Job(sweep.name, number, overrides, config_digest=digest(settings)), is_first_rank()
     folder = sweep.folder_of(job)
-
-    def record() -> None:
-        if first:
-            write_record(folder / "job.json", asdict(job), FORMAT_VERSION)
-
     log_to_stderr(logging.INFO)  # a launcher's worker has not been through `main`
     log.info("Job %d: %s", number, " ".join(f"{key}={value}" for key, value in overrides.items()))
     if (earlier := _read_job(folder)) and _stands_for(earlier, job, config):
         log.info("It has finished before, so its figures are taken from %s", folder / "job.json")
         job = replace(earlier, sweep=sweep.name, overrides=overrides)
     else:
-        record()
+        sweep.record(job)
         begun = time.monotonic()
         try:
             job.figures = run_apart(_own(config, sweep, folder), folder / "stdout.txt" if first else Path(os.devnull))
@@ -116,8 +115,14 @@ def run_job(config: Config, sweep: Sweep, number: int, overrides: dict[str, str]
             if first:  # another task's exit could have SLURM kill this one before it is requeued
                 raise
         job.seconds = time.monotonic() - begun
-    record()
+    sweep.record(job)
     return None if job.error else job.figures
+
+
+def refuse_job(error: SpecDecError, sweep: Sweep, number: int, overrides: dict[str, str]) -> None:
+    """Record as failed a job whose values make no config."""
+    log.error("Job %d failed: %s", number, error)
+    sweep.record(Job(sweep.name, number, overrides, error=str(error), seconds=0.0))
 
 
 def _stands_for(earlier: Job, job: Job, config: Config) -> bool:

@@ -90,7 +90,7 @@ def read_huggingface(folder: Path, adapter: Path | None = None) -> Checkpoint:
     """The model in `folder`, with the LoRA `adapter` merged into it."""
     config = read_json(folder / "config.json")
     check_config(config, folder)
-    architecture, take = _convert(folder, config, _read_shards(folder), adapter)
+    architecture, take = convert_weights(folder, config, _read_shards(folder), adapter)
     files = [path / "generation_config.json" for path in (adapter, folder) if path]
     # Older checkpoints keep these options in config.json.
     options = _given(next(map(read_json, filter(Path.exists, files)), config))
@@ -106,7 +106,7 @@ def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_file
         raise SpecDecError(f"{base} is an adapter, which gives no layout to write. Use export.format=specdec.")
     config, original = read_json(base / "config.json"), _read_shards(base)
     check_config(config, base)
-    architecture, take = _convert(base, config, original)
+    architecture, take = convert_weights(base, config, original)
     ours = network.architecture
     if ours != replace(architecture, dropout=ours.dropout, embedding_dropout=ours.embedding_dropout):
         raise SpecDecError(f"This model does not have the shape of {base}. Name the checkpoint that it started from.")
@@ -129,9 +129,10 @@ def _read_shards(folder: Path) -> dict[str, Tensor]:
     return {name: weight for shard in shards(folder) for name, weight in read_weights(folder / shard).items()}
 
 
-def _convert(
+def convert_weights(
     folder: Path, config: dict[str, Any], saved: dict[str, Tensor], adapter: Path | None = None
 ) -> tuple[Architecture, Renamer]:
+    """A model's architecture, and its `saved` weights under our names. Those tensors are shared, and never changed."""
     config, weights = _given(config), {bare_name(name): weight for name, weight in saved.items()}
     with converting(folder):
         if len(weights) < len(saved):

@@ -8,6 +8,7 @@ import specdec
 from specdec.config.data import DataConfig
 from specdec.tasks.examples import each_test_set
 from tests.commands import EXAMPLES, SETTINGS, on_pair, pair, read, run, succeed
+from tests.forks import forked_children  # noqa: F401
 
 SYSTEMS = ["greedy", "beam", "specdec", "specdec_relaxed", "drafter_only"]
 TIMED = ("ms_per_", "speed_up_vs_")

@@ -1,10 +1,11 @@
-"""Futures for calls that no thread of the caller's waits in."""
+"""Futures, and asynchronous streams of rounds, for calls that no thread of the caller's waits in."""
 
 import atexit
 import threading
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from specdec.decoding.engine import Engine, longest_first
@@ -17,11 +18,22 @@ T = TypeVar("T")
 _EXIT_SECONDS = 5  # that the interpreter's exit waits for a round under way
 
 
-class _Pending(NamedTuple):
+@dataclass
+class _Pending:
     future: Future[Any]
     call: Call
     requests: list[Request]
     finish: Callable[[], Any]
+    watch: Callable[[], object] | None
+    rounds_seen: int = 0  # by `watch`
+
+    @property
+    def rounds(self) -> int:
+        return sum(request.rounds for request in self.requests)
+
+    @property
+    def moved(self) -> bool:
+        return self.watch is not None and self.rounds > self.rounds_seen
 
     @property
     def over(self) -> bool:
@@ -42,9 +54,14 @@ class Submitter:
         self._thread: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    def submit(self, requests: list[Request], finish: Callable[[], T]) -> Future[T]:
-        """A future of `finish()`, which is called when all of `requests` have finished. Cancelling it aborts them."""
-        pending = _Pending(Future(), Call(), requests, finish)
+    def submit(
+        self, requests: list[Request], finish: Callable[[], T], watch: Callable[[], object] | None = None
+    ) -> Future[T]:
+        """A future of `finish()`, which is called when all of `requests` have finished. Cancelling it aborts them.
+
+        Until then, `watch` is called after each round that has moved one of them.
+        """
+        pending = _Pending(Future(), Call(), requests, finish, watch)
         pending.future.add_done_callback(lambda _: self.engine.abort(*requests))
         release_pool()
         self.engine.add(*longest_first(requests), call=pending.call)
@@ -54,6 +71,22 @@ class Submitter:
                 self._thread = threading.Thread(target=self._serve, name="specdec", daemon=True)
                 self._thread.start()
         return pending.future
+
+    async def follow(self, requests: list[Request], look: Callable[[], T]) -> AsyncGenerator[T, None]:
+        """Yield `look()` after each round of `requests`. It runs off the event loop. Closing this aborts them."""
+        import asyncio  # which a program that awaits this has imported, and others need not
+
+        loop, seen = asyncio.get_running_loop(), asyncio.Queue[list[T]]()
+        future = self.submit(requests, look, lambda: loop.call_soon_threadsafe(seen.put_nowait, [look()]))
+        last = asyncio.wrap_future(future)
+        last.add_done_callback(lambda _: seen.put_nowait([]))
+        try:
+            while found := await seen.get():
+                yield found[0]
+            yield await last
+        finally:
+            future.cancel()
+            last.cancel()
 
     def close(self) -> None:
         """Cancel whatever is pending."""
@@ -70,14 +103,26 @@ class Submitter:
                     self._thread = None
                     return
             try:
-                self.engine.run_until(lambda: any(pending.over for pending in self._pending))
+                self.engine.run_until(lambda: any(pending.over or pending.moved for pending in self._pending))
             except BaseException as error:  # a SystemExit from a user's drafter, say: nobody must wait for ever
                 for pending in self._pending:
                     pending.call.error = pending.call.error or error
-            for pending in [pending for pending in self._pending if pending.over]:
-                with self._lock:
-                    self._pending = [other for other in self._pending if other is not pending]
-                _resolve(pending)
+            for pending in list(self._pending):
+                if pending.over:
+                    with self._lock:
+                        self._pending = [other for other in self._pending if other is not pending]
+                    _resolve(pending)
+                elif pending.moved:
+                    _show(pending)
+
+
+def _show(pending: _Pending) -> None:
+    assert pending.watch is not None
+    pending.rounds_seen = pending.rounds
+    try:
+        pending.watch()
+    except BaseException as error:
+        pending.call.error = error
 
 
 def _resolve(pending: _Pending) -> None:

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API over a `Decoder`, on FastAPI. It needs the extra `serve`."""

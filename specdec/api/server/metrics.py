@@ -1,0 +1,28 @@
+"""What the server counts, for Prometheus."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        registry = self.registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter("specdec_requests", "HTTP requests", ["path", "status"], registry=registry)
+        self.seconds = Histogram("specdec_request_seconds", "Latency", ["path"], buckets=_SECONDS, registry=registry)
+        self.in_flight = Gauge("specdec_requests_in_flight", "Requests that are decoded or wait", registry=registry)
+        self._counters = [
+            Counter("specdec_tokens", "Tokens written", registry=registry),
+            Counter("specdec_rounds", "Verifier passes, counted once for each output in the batch", registry=registry),
+            Counter("specdec_drafted_tokens", "Tokens put before the verifier", registry=registry),
+            Counter("specdec_accepted_tokens", "Drafted tokens that the verifier kept", registry=registry),
+        ]
+        self._tokens_per_round = Gauge("specdec_tokens_per_round", "The mean since the start", registry=registry)
+        self._tokens = self._rounds = 0
+
+    def decoded(self, tokens: int, rounds: int, drafted: int, accepted: int) -> None:
+        for counter, count in zip(self._counters, (tokens, rounds, drafted, accepted), strict=True):
+            counter.inc(count)
+        self._tokens, self._rounds = self._tokens + tokens, self._rounds + rounds
+        self._tokens_per_round.set(self._tokens / max(self._rounds, 1))

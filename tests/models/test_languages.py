@@ -129,3 +129,40 @@ def test_a_cut_source_keeps_its_language_code(folders):
     settings = decoder.engine.settings({"truncate": True, "source_language": "fr_XX", "target_language": "de_DE"})
     [ids] = decoder.encode([TEXT * 20], settings)
     assert (len(ids), ids[-2:]) == (48, [2, decoder.tokenizer.languages["fr_XX"]])
+
+
+@pytest.mark.parametrize(("code", "special"), [("myv_Cyrl", True), ("myv_Cyrl", False), ("erzya", True)])
+def test_a_language_added_to_nllb_can_be_asked_for(folders, tmp_path, code, special):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folders["nllb"])
+    tokenizer.add_special_tokens({"extra_special_tokens": [code]}) if special else tokenizer.add_tokens([code])
+    tokenizer.save_pretrained(tmp_path)
+    model = relatives.huggingface_model("m2m_100", len(tokenizer), max_length=9)
+    model.save_pretrained(tmp_path)
+    decoder = specdec.load(tmp_path)
+    for source, target in (("fra_Latn", code), (code, "deu_Latn")):
+        tokenizer.src_lang = source
+        first = tokenizer.convert_tokens_to_ids(target)
+        [out] = decoder.generate([TEXT], source_language=source, target_language=target)
+        assert out.token_ids == tiny.huggingface_ids(model, tokenizer(TEXT).input_ids, forced_bos_token_id=first)
+        assert code not in out.text
+
+
+def test_marian_with_a_target_vocabulary_of_its_own(folders, tmp_path):
+    spm, source = str(folders["marian"] / "source.spm"), folders["marian"] / "vocab.json"
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "▁die", "▁Katze", "▁saß", "n", "e"]
+    (tmp_path / "target.json").write_text(json.dumps({token: index for index, token in enumerate(tokens)}))
+    tokenizer = transformers.MarianTokenizer(spm, spm, str(source), str(tmp_path / "target.json"), separate_vocabs=True)
+    options = {"share_encoder_decoder_embeddings": False, "decoder_vocab_size": len(tokens)}
+    model = relatives.huggingface_model(
+        "marian", len(tokenizer), options, max_length=9, suppress_tokens=[0, 1, 3], min_length=5
+    )
+    tokenizer.save_pretrained(tmp_path / "theirs")
+    model.save_pretrained(tmp_path / "theirs")
+    checkpoint, ours = read_model(tmp_path / "theirs")
+    write_folder(tmp_path / "ours", checkpoint.network, checkpoint.generation, ours.files, {})
+
+    ids = tiny.huggingface_ids(model, tokenizer(TEXT).input_ids)
+    assert max(tokenizer(TEXT).input_ids) >= len(tokens)
+    for folder in (tmp_path / "theirs", tmp_path / "ours"):
+        [out] = specdec.load(folder, drafter=folder).generate([TEXT], block_size=2)
+        assert (out.token_ids, out.text) == (ids, tokenizer.decode(ids, skip_special_tokens=True)) and out.text

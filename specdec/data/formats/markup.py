@@ -4,12 +4,14 @@ import codecs
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-
-from lxml import etree
+from typing import TYPE_CHECKING
 
 from specdec.data.formats.base import Split, TextExample, lacking
 from specdec.data.formats.lines import ENCODING_REMEDY, clean, open_binary, reporting_damage
 from specdec.errors import SpecDecError
+
+if TYPE_CHECKING:
+    from lxml.etree import _Element as Element
 
 log = logging.getLogger(__name__)
 
@@ -46,12 +48,12 @@ def unwrapped(text: str, file: Path) -> str:
     return " ".join(filter(None, map(str.strip, clean(text, f"A segment of {file}").split("\n"))))
 
 
-def _language(version: etree._Element) -> str:
+def _language(version: "Element") -> str:
     language: str = version.get("{http://www.w3.org/XML/1998/namespace}lang") or version.get("lang", "")
     return language.strip().lower().replace("_", "-")
 
 
-def _in_language(versions: list[etree._Element], language: str) -> list[etree._Element]:
+def _in_language(versions: list["Element"], language: str) -> list["Element"]:
     """The versions in `language`, or else those in the first of its regional forms."""
     codes, wanted = list(map(_language, versions)), language.lower().replace("_", "-")
     if wanted not in codes:
@@ -59,7 +61,9 @@ def _in_language(versions: list[etree._Element], language: str) -> list[etree._E
     return [version for version, code in zip(versions, codes, strict=True) if code == wanted]
 
 
-def _segments(version: etree._Element, file: Path) -> dict[str, str]:
+def _segments(version: "Element", file: Path) -> dict[str, str]:
+    from lxml import etree
+
     etree.strip_elements(version, *_NATIVE_CODES, with_tail=False)
     segments: dict[str, str] = {}
     for number, segment in enumerate(version.iter("seg"), 1):
@@ -70,8 +74,10 @@ def _segments(version: etree._Element, file: Path) -> dict[str, str]:
     return segments
 
 
-def _units(file: Path, encoding: str | None) -> Iterator[etree._Element]:
+def _units(file: Path, encoding: str | None) -> Iterator["Element"]:
     """The `tu` and `doc` elements, one at a time, with plain lower-case tags. No other file is opened."""
+    from lxml import etree  # here, so that the DataModules import without it
+
     with open_binary(file) as stream, reporting_damage(file):
         while stream.peek(1)[:1].isspace():  # type: ignore[attr-defined]
             stream.read(1)  # XML allows no blank line above its declaration

@@ -98,6 +98,19 @@ def test_a_prefix_keeps_its_spaces_and_punctuation(capsys):
     assert OmegaConf.create(shown).decoding.prefix == "übersetze, bitte: "
 
 
+def test_words_and_lists_of_words_arrive_as_typed(capsys):
+    typed = ["decoding.target_prefix=Am Montag, später", "decoding.bad_words=[Brücke,am Montag,7]", "data.test=[ä,b]"]
+    typed += ["decoding.rule._target_=my.Rule", "decoding.rule.share=0.5"]
+    config = OmegaConf.create(succeed(capsys, *typed, "--cfg", "job").stdout)
+    assert (config.decoding.target_prefix, config.data.test) == ("Am Montag, später", ["ä", "b"])
+    assert config.decoding.bad_words == ["Brücke", "am Montag", "7"]
+    assert config.decoding.rule == {"_target_": "my.Rule", "share": 0.5}
+    ids = OmegaConf.create(
+        succeed(capsys, "decoding.target_prefix=[5]", "decoding.bad_words=[[6]]", "-c", "job").stdout
+    )
+    assert (ids.decoding.target_prefix, ids.decoding.bad_words) == ([5], [[6]])
+
+
 def test_results_go_to_standard_output_and_logs_to_standard_error(capsys, tmp_path):
     stdout, stderr, _ = succeed(capsys, *on_pair(tmp_path), "task=generate", f"input={pair()}/test.src")
     assert stdout == (pair() / "test.tgt").read_text(encoding="utf-8") and "Loaded" in stderr

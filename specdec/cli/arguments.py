@@ -31,8 +31,12 @@ _DEFAULTS = {key: value for key, _, value in _declared(Config()) if not isinstan
 _GROUPS = {folder.name for folder in CONF.iterdir() if folder.is_dir()}
 _TEXT_KEYS = {*(key for key, kind, _ in _declared(Config()) if kind in (str, str | None)), "decoding.prefix"}
 _TEXT_KEYS |= {f"logger.{key}" for key in ("save_dir", "project", "entity", "name", "group")}
-_TEXT_KEYS |= {"data.test"}  # or a list of texts
-_OPEN = ("module.", "datamodule.", "optimizer.", "scheduler.", "callbacks.", "loggers.")  # any key may be under these
+_TEXT_KEYS |= {"data.test", "decoding.target_prefix"}  # or lists
+_TEXT_LISTS = {key for key, kind, _ in _declared(Config()) if kind in (list[str], list[str] | None)}
+_TEXT_LISTS |= {"data.test", "decoding.bad_words"}
+_BARE_LIST = r"\[([^][\"'\\]*)\]"
+# Any key may be under these.
+_OPEN = ("module.", "datamodule.", "optimizer.", "scheduler.", "callbacks.", "loggers.", "decoding.rule.")
 
 
 @dataclass(frozen=True)
@@ -88,14 +92,19 @@ def _as_typed(word: str, sweep: bool) -> str:
     text = key.lstrip("+") in _TEXT_KEYS
     if not equals or (len(value) > 1 and value[0] == value[-1] and value[0] in "'\""):
         return word
-    if key == "data.test" and re.fullmatch(r"\[.*\]", value) and not lexists(value):
-        items = (item.strip().strip("'\"") for item in value[1:-1].split(","))
-        return f"{key}=[{','.join(quoted(item) for item in items if item)}]"
+    if key in _TEXT_LISTS and re.fullmatch(f"{_BARE_LIST}(,{_BARE_LIST})*", value) and not lexists(value):
+        return f"{key}={re.sub(_BARE_LIST, _quoted_items, value)}"
+    if key in ("data.test", "decoding.target_prefix") and re.fullmatch(r"\[.*\]", value) and not lexists(value):
+        return word
     if sweep and text and value.startswith("choice("):
         return word
     whole = not sweep or key == "output_dir" or lexists(value)  # then a comma is part of the text
     choices = [value] if whole else value.split(",")
     return f"{key}={','.join(_null(key) if one == 'null' else quoted(one) if text else one for one in choices)}"
+
+
+def _quoted_items(listed: re.Match[str]) -> str:
+    return f"[{','.join(quoted(item.strip()) for item in listed[1].split(',') if item.strip())}]"
 
 
 def _null(key: str) -> str:

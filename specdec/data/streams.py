@@ -34,7 +34,7 @@ class Stream:
         self.rank, self.ranks = (trainer.global_rank, trainer.world_size) if shared else (0, 1)
 
     def __iter__(self) -> Iterator[Any]:
-        updates = 0 if self.trainer.overfit_batches else self.trainer.global_step
+        updates = 0 if self.trainer.overfit_batches else self.trainer.global_step  # type: ignore[attr-defined]
         yield from self.batches(updates * self.trainer.accumulate_grad_batches * self.ranks + self.rank, self.ranks)
 
     def __len__(self) -> int:

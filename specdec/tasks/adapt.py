@@ -46,6 +46,7 @@ _SHAPING = (
     *("trainer.max_time", "trainer.max_steps", "decoding.prefix"),
     *("decoding.source_language", "decoding.target_language"),
 )
+_WHEN_SET = ("decoding.bad_words", "decoding.suppress_tokens", "decoding.target_prefix", "decoding.logits_processors")
 
 
 def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float]:
@@ -55,10 +56,10 @@ def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float]:
     working = max(seconds - measuring - _STARTING_SECONDS, seconds / 2)
     name, (files, lines) = inputs.verifier_path(config), _text(config)
     held_out, sources = _sources(lines, files[0], options.held_out, config.seed)
-    recipe = config.under(_SHAPING)
+    recipe = config.under(_SHAPING) | {key: value for key, value in config.under(_WHEN_SET).items() if value}
     recipe |= {"input (content)": digest(files), "verifier.path (content)": digest(model_files(name))}
 
-    with claim(output_dir, recipe, work=["states"]):
+    with claim(output_dir, recipe, work=["states"], optional=_WHEN_SET):
         store = _generate(config, sources, output_dir / "states", options.generation_share * working)
         verifier, _ = read_verifier(name)
         module = _train(config, verifier, store, max(working - store.summary.seconds, working / 4), make_logger)
@@ -76,8 +77,8 @@ def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float]:
     decoder = load(
         name, folder, device=config.device, precision=config.precision, drafter_precision=config.drafter_precision
     )
-    given = config.decoding | {"truncate": True}
-    held_out_ids = decoder.encode(held_out, decoder.engine.settings(given))
+    given = _decoding(config, decoder)
+    held_out_ids = decoder.encode(held_out, decoder.settings(given))
     payoff = measure_payoff(decoder.engine, given, held_out_ids, options.block_size, measuring)
     payoff.table().publish(output_dir / "payoff")
     scores = {"speed_up": payoff.speed_up, "tokens_per_round": payoff.tokens_per_round}
@@ -93,11 +94,22 @@ def _check(config: Config) -> float:
     check_trainer(trainer | {"max_steps": _STEPS if trainer["max_steps"] is None else trainer["max_steps"]})
     if trainer.get("fast_dev_run"):
         raise SpecDecError("trainer.fast_dev_run is for task=train. To try adapt, give it a short trainer.max_time.")
-    if settings.do_sample or settings.num_beams > 1 or settings.beta > 1:
-        raise SpecDecError("adapt learns and measures greedy decoding. Drop do_sample, num_beams and beta for it.")
+    if settings.do_sample or settings.num_beams > 1 or settings.beta > 1 or settings.rule:
+        raise SpecDecError(
+            "adapt learns and measures greedy decoding. Drop do_sample, num_beams, beta and rule for it."
+        )
+    if settings.prefixes:
+        raise SpecDecError("adapt shuffles its sources, so it takes one decoding.target_prefix for all, and no list.")
     if place(config)[0].size > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
         raise SpecDecError("adapt trains on one device, a batch an update. Drop trainer.devices and the like.")
     return seconds_in(trainer["max_time"])
+
+
+def _decoding(config: Config, decoder: Decoder) -> dict[str, Any]:
+    """The `decoding` keys as the engine takes them, with ids in place of words."""
+    given = inputs.decoding(config.decoding) | {"truncate": True}
+    settings = decoder.settings(given)
+    return given | {"bad_words": settings.bad_words, "target_prefix": settings.target_prefix}
 
 
 def _text(config: Config) -> tuple[list[Path], Iterable[str]]:
@@ -141,7 +153,7 @@ def _generate(config: Config, texts: list[str], folder: Path, seconds: float) ->
     # These states only teach the drafter, so the verifier may run as loosely as a drafter does.
     decoder = load(inputs.verifier_path(config), device=config.device, precision=inputs.drafter_precision(config))
     store = StateStore(folder, decoder.engine.verifier.architecture.width)
-    settings = decoder.engine.settings(config.decoding | {"truncate": True, "block_size": 0, "batch_size": None})
+    settings = decoder.settings(_decoding(config, decoder) | {"block_size": 0, "batch_size": None})
     if not store.summary.finished:
         log.info("The verifier decodes the sources, for at most %.0f s", max(seconds - store.summary.seconds, 0))
     sources = _encoded(decoder, settings, texts, config.adapt.recombined, config.seed)

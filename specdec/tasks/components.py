@@ -49,7 +49,9 @@ _KEYS = {  # of each part: its arguments, and the keys that go unread without th
 def make_data(config: Config) -> tuple[LightningDataModule, Tokenizer]:
     """The DataModule, and the run's tokenizer: the one that `config` names, or else the DataModule's own."""
     make, data = _part(config, "datamodule"), config.data
-    offered = {name: corpora.split(data, name) for name in ("valid", "train") if name in parameters(make)}
+    offered: dict[str, Any] = {
+        name: corpora.split(data, name) for name in ("valid", "train") if name in parameters(make)
+    }
     named = "train" in offered or config.verifier.path or data.tokenizer or data.dictionary
     tokenizer = vocabulary(config) if named or not hasattr(make.func, "vocabulary") else None
     offered |= {name: getattr(data, name) for name in _DATA_KEYS}
@@ -148,7 +150,8 @@ def _part(config: Config, name: str) -> partial[Any]:
 
 def _warn_unread(config: Config, make: partial[Any], keys: Sequence[str]) -> None:
     defaults = Config().under(tuple(keys))
-    if idle := [key for key, value in config.under(tuple(keys)).items() if value not in (None, defaults.get(key))]:
+    changed = [key for key, value in config.under(tuple(keys)).items() if value not in (None, defaults.get(key))]
+    if idle := [key for key in changed if key != "optimisation.tokens_per_update"]:  # which the task itself reads
         log.warning("%s, with the arguments that it has, makes no use of %s.", _name(make), ", ".join(idle))
 
 

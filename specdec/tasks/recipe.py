@@ -11,7 +11,6 @@ from specdec.models.io.locating import model_files
 from specdec.storage.cache import digest
 from specdec.tasks.components import is_replaced
 from specdec.tasks.distill import output_settings
-from specdec.training.resuming import OPTIONAL_KEYS
 
 # The keys, or starts of keys, that shape a model or its training.
 _SHAPING = (
@@ -22,6 +21,12 @@ _SHAPING = (
 _SHAPING_DRAFTER = ("masking.", "drafter.inherit", "distill.enabled")
 _SHAPING_TARGETS = ("distill.num_beams", "distill.recombined", "distill.keep_unfinished", "precision")
 _SHAPING_SELECTION = ("validation.num_beams", "validation.keep_best", "data.limit")
+_PARTS = ("module", "datamodule", "optimizer", "scheduler")
+# A recipe has these only if they are set.
+OPTIONAL_KEYS = (
+    *(*_PARTS, "init_from"),
+    *("trainer.gradient_clip_algorithm", "trainer.limit_train_batches", "trainer.overfit_batches"),
+)
 
 
 def recipe_of(
@@ -46,8 +51,6 @@ def recipe_of(
     recipe |= {f"{key} (content)": digest(files) if files else None for key, files in contents.items()}
     recipe["data.train (how it is read)"] = train.options() if train else []
 
-    parts = ("module", "datamodule", "optimizer", "scheduler")
-    optional = config.under(OPTIONAL_KEYS) | {
-        part: is_replaced(config, part) and getattr(config, part) for part in parts
-    }
+    optional = config.under(OPTIONAL_KEYS)
+    optional |= {part: getattr(config, part) for part in _PARTS if is_replaced(config, part)}
     return recipe | {key: optional[key] for key in OPTIONAL_KEYS if optional.get(key)}

@@ -20,7 +20,7 @@ from specdec.models.io.folder import read_folder, write_folder
 from specdec.storage.cache import cache_root
 from specdec.tasks import components, inputs
 from specdec.tasks.distill import distilled_pairs
-from specdec.tasks.recipe import recipe_of
+from specdec.tasks.recipe import OPTIONAL_KEYS, recipe_of
 from specdec.tracking import Loggers
 from specdec.training import DrafterModule
 from specdec.training.fitting import check_trainer, fit
@@ -60,7 +60,7 @@ def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Loggers] = Lo
         ranks.first_then_all(lambda: init_from(module, config.init_from or ""))
     with ExitStack() as held:
         if not trial:
-            ranks.once(lambda: held.enter_context(claim(output_dir, recipe)))
+            ranks.once(lambda: held.enter_context(claim(output_dir, recipe, optional=OPTIONAL_KEYS)))
         loggers = make_logger() if ranks.first else Loggers()
         trainer = components.make_trainer(config, ranks, loggers, [] if trial else _savers(config, module, provenance))
         if isinstance(data, Corpus):
@@ -106,9 +106,7 @@ def _check_fit(config: Config, ranks: Ranks, module: LightningModule, data: Ligh
     log.info("%s weights", f"{sum(weight.numel() for weight in module.parameters()):,}")
     if isinstance(data, Corpus):
         data.valid = ranks.first_then_all(lambda: data.examples("valid"))
-    if isinstance(module, Seq2SeqModule):
-        module.ranks = ranks
-        if isinstance(data, Corpus) and data.max_length > module.max_positions:
+        if isinstance(module, Seq2SeqModule) and data.max_length > module.max_positions:
             raise SpecDecError(
                 f"data.max_length is greater than the model's {module.max_positions} positions. "
                 "Lower it, or raise model.max_positions."

@@ -33,11 +33,13 @@ def parameters(target: Callable[..., Any]) -> set[str]:
 def supply(target: Callable[..., T], /, *arguments: Any, **offered: Any) -> T:
     """Call `target` with those of the `offered` arguments that it names. None is no offer."""
     wanted = parameters(target)
+    given = {name: value for name, value in offered.items() if name in wanted and value is not None}
     try:
-        return target(*arguments, **{name: one for name, one in offered.items() if name in wanted and one is not None})
+        return target(*arguments, **given)
     except (TypeError, ValueError) as error:
         name = getattr(getattr(target, "func", target), "__qualname__", target)
-        raise SpecDecError(f"Cannot make {name}: {error}. Check its arguments.") from error
+        added = f", beside which it was given {', '.join(given)}" if given else ""
+        raise SpecDecError(f"Cannot make {name}: {error}. Check its arguments{added}.") from error
 
 
 def section(kind: type[T], name: str, given: Mapping[str, Any] | None) -> T:

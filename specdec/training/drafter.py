@@ -56,12 +56,9 @@ class DrafterModule(Seq2SeqModule):
         checkpoint, words = read_trainable(verifier, tokenizer)
         frozen = cast(Transformer, checkpoint.network).requires_grad_(False)
         theirs = frozen.architecture
-        shape = {
-            "decoder_layers": min(theirs.decoder_layers, _DECODER_LAYERS),
-            "block_positions": True,
-            "shifted": True,
-        }
-        shape = {**vars(theirs), **shape, "mask_token": words.vocabulary().get("<unk>"), **(model or {})}
+        shape = vars(theirs) | {"decoder_layers": min(theirs.decoder_layers, _DECODER_LAYERS)}
+        shape |= {"block_positions": True, "shifted": True, "mask_token": words.vocabulary().get("<unk>")}
+        shape |= model or {}
         network = cast(SpecDrafter, new_network(shape | {"block_size": block_size}, theirs.vocab_size, seed))
         inheritance.inherit(network, frozen, inherit)
         super().__init__(network, words, checkpoint.generation, **options)

@@ -88,7 +88,7 @@ def make_trainer(
     # Lightning's bars write to standard output, so there is one only if it is among the callbacks.
     own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     shown = options.get("enable_progress_bar", True) and ranks.first and not own_bar
-    defaults = {
+    defaults: dict[str, Any] = {
         # Only the first rank logs, and some callbacks want a logger on every rank.
         "logger": list(loggers) or (False if ranks.first else DummyLogger()),
         "strategy": "ddp" if ranks.size > 1 else "auto",

@@ -29,7 +29,8 @@ def inherit(drafter: SpecDrafter, verifier: Transformer, parts: str) -> None:
         raise unknown("value of drafter.inherit", parts, _PARTS)
     theirs: dict[str, Tensor] = dict(verifier.named_parameters())
     layers, new = {_layer(name) for name in theirs}, set()
-    for name, weight in drafter.named_parameters():
+    ours: dict[str, Tensor] = dict(drafter.named_parameters())
+    for name, weight in ours.items():
         if not name.startswith(_PARTS[parts]):
             continue
         given = theirs.get(name)

@@ -30,7 +30,7 @@ from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.layers import Layer
 from specdec.storage.records import write_record
 from specdec.tracking import Loggers
-from specdec.training.arguments import parameters, plain, section, supply
+from specdec.training.arguments import plain, section, supply
 from specdec.training.optimisation import BUILT_IN, Clipping
 from specdec.training.validation import Decoded, check_examples, gather_once
 
@@ -79,10 +79,8 @@ class Seq2SeqModule(Clipping):
         self.generation = replace(generation, defaults=generation.defaults | plain(decoding or {}))
         self.make_optimizer = optimizer or BUILT_IN[self.optimisation.optimiser]
         self.make_scheduler = scheduler or BUILT_IN[self.optimisation.schedule]
-        if not isinstance(compile, bool):
-            for key in compile.keys() - parameters(torch.compile):
-                raise unknown("argument of torch.compile", key, sorted(parameters(torch.compile)))
-        self.ranks: Ranks | None = None  # the Trainer's, unless set
+        if not isinstance(compile, bool | Mapping):
+            raise SpecDecError(f"compile must be true, false or the arguments of torch.compile, not {compile!r}.")
         self.latest_scores: dict[str, float] = {}
         self.latest_samples: list[dict[str, str]] = []
         self._warmup_given, self._compile = "warmup_steps" in (optimisation or {}), compile
@@ -126,9 +124,12 @@ class Seq2SeqModule(Clipping):
         if stage == "fit" and self._compile:
             # A layer reads tensors alone, so one graph serves every layer of a kind and every shape of batch.
             options = {"dynamic": True, **({} if self._compile is True else self._compile)}
-            for layer in self.network.modules():
-                if isinstance(layer, Layer):
-                    layer.compile(**options)
+            try:
+                for layer in self.network.modules():
+                    if isinstance(layer, Layer):
+                        layer.compile(**options)
+            except (TypeError, RuntimeError) as error:
+                raise SpecDecError(f"torch.compile does not take {options}: {error}") from error
 
     def configure_optimizers(self) -> Any:
         given, total = self.optimisation, self.total_steps
@@ -217,7 +218,7 @@ class Seq2SeqModule(Clipping):
 
     def _score(self, split: str, loader: Any) -> dict[str, float]:
         """Shares differ in size, so whole outputs are gathered and scored together, never each rank's score."""
-        ranks = self.ranks or Ranks.from_trainer(self.trainer)
+        ranks = Ranks.from_trainer(self.trainer)
         decoded, self._decoded = gather_once(ranks, self._decoded, loader), []
         scores = {f"{split}/{name}": score for name, score in ranks.once(lambda: self.scores(decoded)).items()}
         for name, score in scores.items():

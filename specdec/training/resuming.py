@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import signal
 import sys
 from collections.abc import Iterator, Sequence
@@ -20,6 +21,7 @@ from specdec.models.io.lightning import CHECKPOINT_VERSION
 from specdec.models.io.pickles import fields, read_pickle
 from specdec.storage.files import ensure_writable, remove_leftovers, replacing
 from specdec.storage.records import check_version, differences, read_record, write_record
+from specdec.training.arguments import plain
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +30,17 @@ CHECKPOINT_FILE = "last.ckpt"
 RECIPE_FILE = "recipe.json"
 BEST_FOLDER = "checkpoints"
 MODEL_FOLDER = "model"
-# Keys that a recipe has only if they are set, so one that it lacks was unset.
-OPTIONAL_KEYS = (
-    *("module", "datamodule", "optimizer", "scheduler", "init_from"),
-    *("trainer.gradient_clip_algorithm", "trainer.limit_train_batches", "trainer.overfit_batches"),
-)
 _LENGTH = "trainer.max_steps"  # the one setting that may grow
 
 
 @contextmanager
-def claim(output_dir: Path, recipe: dict[str, Any], work: Sequence[str] = ()) -> Iterator[None]:
+def claim(
+    output_dir: Path, recipe: dict[str, Any], work: Sequence[str] = (), optional: Sequence[str] = ()
+) -> Iterator[None]:
     """Hold `output_dir` for this run, unless another has it now or has left work there under other settings.
 
     work: the names of what counts as such work, beyond checkpoints and the model.
+    optional: keys that a recipe has only if they are set, so that a stored one which lacks them had them unset.
     """
     ensure_writable(output_dir)
     try:
@@ -50,22 +50,22 @@ def claim(output_dir: Path, recipe: dict[str, Any], work: Sequence[str] = ()) ->
             f"Another run is training in {output_dir}. Wait for it, or choose another output_dir."
         ) from None
     with held:
-        _record(output_dir, recipe, (CHECKPOINT_FILE, BEST_FOLDER, MODEL_FOLDER, *work))
+        _record(output_dir, recipe, (CHECKPOINT_FILE, BEST_FOLDER, MODEL_FOLDER, *work), optional)
         for name in (CHECKPOINT_FILE, MODEL_FOLDER):
             remove_leftovers(output_dir, name)
         remove_leftovers(output_dir / BEST_FOLDER)
         yield
 
 
-def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str]) -> None:
+def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str], optional: Sequence[str]) -> None:
     file = output_dir / RECIPE_FILE
     if not any((output_dir / name).exists() for name in work):
         write_record(file, recipe, FORMAT_VERSION)
         return
     if not file.exists():
         raise SpecDecError(f"{output_dir} holds a model that was not trained there. Choose another output_dir.")
-    before = dict.fromkeys(OPTIONAL_KEYS) | read_record(file, FORMAT_VERSION)
-    longer = bool(before.get(_LENGTH)) and (recipe.get(_LENGTH) or 0) > before[_LENGTH]
+    before = dict.fromkeys(optional) | read_record(file, FORMAT_VERSION)
+    longer = (recipe.get(_LENGTH) or 0) > (before.get(_LENGTH) or math.inf)
     changed = [key for key in differences(before, recipe) if not (longer and key == _LENGTH)]
     changes = [f"{key} was {before[key]!r}, is {recipe.get(key)!r}" for key in changed]
     if changes:
@@ -86,7 +86,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
         if objects := torch.serialization.get_unsafe_globals_in_checkpoint(content):
             raise SpecDecError(
                 f"{path} could not be opened again without running code, since it would hold {', '.join(objects)}. "
-                "Have your classes' state_dict and hyperparameters hold only tensors and plain values."
+                "Have your classes' state_dict hold only tensors and plain values."
             )
         with replacing(Path(path)) as temporary:
             temporary.write_bytes(content.getbuffer())
@@ -114,6 +114,8 @@ class SaveLast(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, module: LightningModule, checkpoint: dict[str, Any]) -> None:
         checkpoint["callbacks"].pop("Timer", None)  # `max_time` is for each start, as a cluster's time limits are
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = plain(checkpoint[key])  # a user's class may have saved the objects that it was given
         batches = _batch_counts(checkpoint)["current"]["completed"]
         epoch_over = batches >= trainer.num_training_batches
         checkpoint["updates_in_epoch"] = 0 if epoch_over else batches // trainer.accumulate_grad_batches
@@ -148,7 +150,7 @@ class SaveLast(Callback):
         self._signals.release()
 
     def _save(self, trainer: Trainer) -> None:
-        if trainer.global_step > self._saved and not trainer.fast_dev_run:
+        if trainer.global_step > self._saved and not trainer.fast_dev_run:  # type: ignore[attr-defined]
             self._saved = trainer.global_step
             trainer.save_checkpoint(self.file, weights_only=False)
 

@@ -73,7 +73,8 @@ def test_an_interrupted_run_keeps_its_states_and_updates(capsys, adapt, tmp_path
 
 
 def test_the_clock_ends_training_and_the_states_keep_to_their_budget(capsys, adapt, tmp_path):
-    commands.succeed(capsys, *adapt, "trainer.max_time=00:00:00:02", "adapt.disk_gigabytes=0.0001")
+    words = ("decoding.bad_words=[a]", "decoding.target_prefix=b")
+    commands.succeed(capsys, *adapt, *words, "trainer.max_time=00:00:00:02", "adapt.disk_gigabytes=0.0001")
     assert 90_000 < (tmp_path / "run/states/states.f16").stat().st_size <= 100_000
     assert provenance(tmp_path)["updates"] >= 1
 

@@ -77,5 +77,7 @@ def test_a_recipe_runs_shrunk_and_offline(tmp_path, corpus, score):
 @pytest.mark.parametrize("overlay", [(), ("debug=smoke",)])
 def test_a_missing_verifier_gets_the_command_that_trains_it(tmp_path, overlay):
     command = " ".join(("experiment=xsum_verifier", *overlay))
-    assert f"{command}`" in refusal(tmp_path, "experiment=xsum_drafter", *overlay)
+    message = refusal(tmp_path, "experiment=xsum_drafter", *overlay)
+    assert f"{command}`" in message
+    assert overlay or ("`make xsum`" in message and "`make xsum ARGS=debug=smoke`" in message)
     assert not list(tmp_path.iterdir())

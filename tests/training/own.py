@@ -16,6 +16,7 @@ class Pairs(lightning.LightningDataModule):
 
     def __init__(self, train, valid, tokenizer):
         super().__init__()
+        self.save_hyperparameters(logger=False)
         sources, targets = zip(*list(train.pairs())[:21], strict=True)
         self.pairs = list(zip(tokenizer.encode(sources), tokenizer.encode_targets(targets), strict=True))
         valid = list(valid.pairs())[:4]

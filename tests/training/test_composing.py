@@ -122,6 +122,7 @@ def test_loggers_that_hydra_would_merge_are_refused(tmp_path):
         ("+trainer.fast_dev_rn=true", "Did you mean 'fast_dev_run'"),
         ("trainer.strategy=ddp_spawn", "starts the ranks itself"),
         ("module._target_=absent.Module", "Cannot import module._target_ 'absent.Module'"),
+        ("compile={backend:absent}", "torch.compile"),
         ("module.widht=3", "widht"),
         ("optimizer.momentum=0.9", "momentum"),
         ("callbacks.mine.every=3", "callbacks.mine._target_"),

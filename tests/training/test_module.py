@@ -3,6 +3,7 @@ import json
 import logging
 import shutil
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -58,36 +59,44 @@ def test_accumulation_follows_from_the_number_of_ranks(ranks, expected):
     assert accumulation(131_072, 4096, ranks) == expected
 
 
-@pytest.mark.parametrize(("module", "recipe"), [(VerifierModule, VERIFIER), (DrafterModule, DRAFTER)])
-def test_training_makes_no_tensor_on_the_default_device(trained, monkeypatch, module, recipe):
-    loss = module.loss
+@pytest.mark.parametrize("kind", [VerifierModule, DrafterModule])
+def test_training_makes_no_tensor_on_the_default_device(verifier, kind):
+    module, gradients = kind(verifier), []
+    module.trainer = SimpleNamespace(global_step=0, estimated_stepping_batches=1)
+    batch = {"source": torch.randint(4, 40, (2, 7)), "source_lengths": [7, 4]}
+    batch |= {"target": batch["source"].flip(1), "target_lengths": torch.tensor([7, 5])}
+    for default in ("cpu", "meta"):
+        torch.manual_seed(0)
+        with torch.device(default):
+            loss, _ = module.loss(batch)
+        gradients.append(torch.autograd.grad(loss, list(module.parameters())))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
-    def on_meta(self, batch):
-        with torch.device("meta"):
-            return loss(self, batch)
 
-    run(trained, *recipe, "trainer.max_steps=1", f"output_dir=cpu/{module.__name__}")
-    monkeypatch.setattr(module, "loss", on_meta)
-    run(trained, *recipe, "trainer.max_steps=1", f"output_dir=meta/{module.__name__}")
-    assert first_gradient(trained / "meta" / module.__name__).equal(first_gradient(trained / "cpu" / module.__name__))
-
-
-def test_validation_comes_every_so_many_updates_and_once_at_the_end(tmp_path, monkeypatch):
+def test_validation_comes_every_so_many_updates_once_at_the_end_and_a_profile_is_shown(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     steps = spy(monkeypatch, Seq2SeqModule, "on_validation_epoch_end", lambda module: module.global_step)
     run(tmp_path, *VERIFIER, "trainer.max_steps=5", "output_dir=odd")
-    run(tmp_path, *VERIFIER, "trainer.max_steps=4", "output_dir=even")
-    assert steps == [2, 4, 5, 2, 4]
+    run(tmp_path, *VERIFIER, "trainer.max_steps=4", "trainer.profiler=simple", "output_dir=even")
+    assert steps == [2, 4, 5, 2, 4] and "run_training_batch" in caplog.text
 
 
-def test_the_verifier_stays_frozen_and_unsaved_and_the_drafter_trains_again_after_validation(trained, monkeypatch):
+def test_the_verifier_lends_its_encoder_and_stays_frozen_and_unsaved(trained, monkeypatch):
     def modes(module, _):
         verifier = module.engine().verifier
         touched = any(part.training for part in verifier.modules()) or verifier.embedding.grad is not None
         return all(part.training for part in module.network.modules()), touched
 
+    def shared(module, _):
+        theirs = dict(module.verifier.named_parameters())
+        weights = [(name, weight) for name, weight in module.network.named_parameters() if name in theirs]
+        return {name.split(".")[0] for name, weight in weights if weight.dim() == 2 and weight.equal(theirs[name])}
+
     training = spy(monkeypatch, DrafterModule, "loss", modes)
+    inherited = spy(monkeypatch, DrafterModule, "loss", shared)
     validating = spy(monkeypatch, DrafterModule, "scores", modes)
     run(trained, *DRAFTER, "output_dir=frozen")
+    assert inherited[0] == {"embedding", "encoder"}
     assert training == [(True, False)] * 8 and validating == [(False, False)] * 2
     assert all(name.startswith("network.") for name in checkpoint(trained / "frozen")["state_dict"])
 
@@ -133,19 +142,6 @@ def test_a_drafter_trains_on_references_without_glancing_or_an_inherited_encoder
     assert set(logged(trained / "ablated", "train/glancing_ratio").values()) == {0}
 
 
-def test_a_drafter_starts_from_the_verifiers_encoder(trained, monkeypatch):
-    def shared(module, _):
-        theirs = dict(module.engine().verifier.named_parameters())
-        weights = [(name, weight) for name, weight in module.network.named_parameters() if name in theirs]
-        return {
-            name.split(".")[0] for name, weight in weights if weight.dim() == 2 and torch.equal(weight, theirs[name])
-        }
-
-    seen = spy(monkeypatch, DrafterModule, "loss", shared)
-    run(trained, *DRAFTER, "trainer.max_steps=1", "output_dir=inherited")
-    assert seen[0] == {"embedding", "encoder"}
-
-
 def test_fine_tuning_starts_from_the_given_weights(trained, tmp_path):
     start = shutil.copytree(trained / "outputs/smoke/wmt14_ende_verifier/model", tmp_path / "start")
     run(tmp_path, *VERIFIER, "verifier.path=start", "seed=1", "output_dir=tuned")
@@ -184,12 +180,6 @@ def test_a_run_that_diverges_stops_and_writes_no_model(tmp_path):
         "output_dir=out",
     )
     assert not (tmp_path / "out/model").exists()
-
-
-def test_a_profilers_report_is_shown(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
-    run(tmp_path, *VERIFIER, "trainer.profiler=simple")
-    assert "run_training_batch" in caplog.text
 
 
 @pytest.mark.parametrize(

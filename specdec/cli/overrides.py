@@ -18,16 +18,17 @@ log = logging.getLogger(__name__)
 OmegaConf.register_new_resolver("if_set", lambda value, yes, no: no if value is None else yes, replace=True)
 
 _MEASURING = {"evaluate", "tune", "analyse"}
-_DECODING = {"generate", "adapt", *_MEASURING}
+_DRAFTING = {"generate", "serve", *_MEASURING}
+_DECODING = {"adapt", *_DRAFTING}
 _MAKING_DATA = {"train", "distill", "prepare"}
 _TRAINING = {"train", "adapt"}
 _READERS = {  # the tasks that read a key, or the keys under it; the longest match counts, and with none all do
-    "input": {"score", *_DECODING},
-    **{name: {"generate"} for name in ("output", "targets", "trace")},
+    "input": {"score", *_DECODING} - {"serve"},
+    **{name: {"generate"} for name in ("input_format", "output", "output_field", "targets", "trace")},
     **{name: {"evaluate", "dashboard", *_TRAINING} for name in ("logger", "loggers")},
     "verifier": {"export", *_DECODING, *_MAKING_DATA},
-    "drafter.path": {"export", "generate", *_MEASURING},
-    "drafter.function": {"generate", *_MEASURING},
+    "drafter.path": {"export", *_DRAFTING},
+    "drafter.function": _DRAFTING,
     "drafter.inherit": {"train"},
     "drafter_precision": _DECODING,
     **{name: {"train", "distill", *_DECODING} for name in ("device", "precision")},
@@ -41,12 +42,17 @@ _READERS = {  # the tasks that read a key, or the keys under it; the longest mat
     "evaluation.traces": {"evaluate"},
     **{f"evaluation.{name}": {"train", "score", *_MEASURING} for name in ("metric", "language", "tokenize")},
     "objective": {"score", "evaluate", "tune", *_TRAINING},
+    "serve": {"serve"},
     "tuning": {"tune"},
     "analysis": {"analyse"},
     "adapt": {"adapt"},
     "export": {"export"},
     "distill": {"train", "distill"},
     "data": {"adapt", "score", *_MEASURING, *_MAKING_DATA},
+    **{
+        f"data.{name}": {"generate", "adapt", "score", *_MEASURING, *_MAKING_DATA}
+        for name in ("source", "target", "encoding", "columns", "separator", "quoted", "ragged")
+    },
     **{name: {"train"} for name in ("model", "masking", "validation", "optimisation", "init_from", "compile")},
     **{name: {"train"} for name in ("module", "datamodule", "optimizer", "scheduler")},
     **{f"optimisation.{name}": _TRAINING for name in ("learning_rate", "weight_decay")},

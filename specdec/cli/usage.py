@@ -9,7 +9,7 @@ from specdec.tasks.dispatch import TASKS
 _KEYS = {
     "verifier.path, drafter.path": "A Hugging Face name, a folder or a fairseq .pt; for the drafter also none or copy.",
     "decoding.*": "block_size, beta, tau, batch_size, prefix, max_new_tokens, num_beams, ...",
-    "input, output": "Files of text; standard input and output when absent.",
+    "input, output": "Files of text or records (JSONL, CSV, TSV); standard input and output when absent.",
     "trace=true": "Show what task=generate drafts and keeps, round by round.",
     "data.root, data.limit": "The folder of corpora, and how many examples to evaluate.",
     "output_dir": "Everything that a run writes; outputs/<experiment> by default.",

@@ -8,6 +8,7 @@ from specdec.checks import Count, Whole, check_fields
 from specdec.config.adapt import AdaptConfig
 from specdec.config.data import DataConfig
 from specdec.config.evaluation import AnalysisConfig, EvaluationConfig, TuningConfig
+from specdec.config.serve import ServeConfig
 from specdec.config.training import (
     DistillConfig,
     DrafterConfig,
@@ -27,6 +28,8 @@ class Config:
     output_dir: str = "outputs/${name}"
     input: str | None = None
     output: str | None = None
+    input_format: str = "auto"  # for task=generate: lines, jsonl, csv or tsv; by default the ending of `input` says
+    output_field: str | None = None  # the field or column that it adds to each record; by default data.target
     targets: str | None = None  # task=generate scores this file's lines, and writes none of its own
     trace: bool = False  # task=generate shows each output round by round, on standard error
     seed: Whole = 0
@@ -43,6 +46,7 @@ class Config:
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
     analysis: AnalysisConfig = field(default_factory=AnalysisConfig)
+    serve: ServeConfig = field(default_factory=ServeConfig)
 
     data: DataConfig = field(default_factory=DataConfig)
     model: dict[str, Any] = field(default_factory=dict)  # fields of `Architecture`

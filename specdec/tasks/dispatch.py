@@ -17,6 +17,7 @@ from specdec.tracking import Loggers
 
 TASKS = {
     "generate": "Write one line of output for each line of input.",
+    "serve": "Answer OpenAI's HTTP API for completions and transcriptions (needs the extra `serve`).",
     "evaluate": "Time and score greedy, beam search and SpecDec; write report.json and report.html.",
     "score": "Score a ready file of outputs against data.test, with no model.",
     "tune": "Find the fastest β, τ and block size within a quality budget, on validation data.",

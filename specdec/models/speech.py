@@ -15,6 +15,7 @@ from specdec.models.spectrogram import HOP, log_mel
 from specdec.models.transformer import Input, Transformer
 
 STRIDE = 2 * HOP  # samples from one of the encoder's positions to the next, and from one timestamp to the next
+NOT_TEXT = "Whisper reads audio, not text, and specdec does not train it. Use decoder.transcribe, or task=transcribe."
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,23 @@ class SpeechArchitecture(Architecture):
 
 @dataclass(eq=False)
 class Window:
-    """The stretch of a recording that the encoder hears at once."""
+    """The stretch of a recording that the encoder hears at once: its samples, or else its ready `frames`."""
 
-    samples: Tensor  # mono, at 16 kHz
+    samples: Tensor | None  # mono, at 16 kHz
     positions: int  # what the verifier's encoder makes of them, however few they are
-    encoded: Tensor | None = None  # (positions, width): its output, for further attempts and a drafter that shares it
+    frames: Tensor | None = None  # (2 × positions, bands): the verifier's spectrogram
+    encoded: Tensor | None = None  # (positions, width): its encoder's output, for another attempt or a drafter
+
+    def spectrogram(self, bands: int) -> Tensor:
+        """The verifier is the first to ask. A drafter may have other bands."""
+        if self.frames is not None and self.frames.shape[1] == bands:
+            return self.frames
+        if self.samples is None:
+            assert self.frames is not None
+            return functional.interpolate(self.frames[None], bands, mode="linear")[0]
+        frames = log_mel(self.samples, 2 * self.positions, bands)
+        self.frames = frames if self.frames is None else self.frames
+        return frames
 
 
 class AudioInput(Input):
@@ -57,18 +70,23 @@ class SpeechTransformer(Transformer):
         self.encoder_input = AudioInput(architecture)
 
     def encode(self, source: Tensor, lengths: list[int]) -> KVCache:
-        raise SpecDecError("Whisper reads audio, not text. Use decoder.transcribe, or task=transcribe.")
+        raise SpecDecError(NOT_TEXT)
 
     def listen(self, windows: Sequence[Window]) -> KVCache:
-        """The keys and values that the decoder's layers attend to."""
+        """The keys and values that the decoder's layers attend to. Each window is encoded only once."""
+        encoded = []
         for window in windows:
             if window.encoded is None:
-                window.encoded = self._encode(window.samples, window.positions)
-        encoded = torch.stack([window.encoded for window in windows if window.encoded is not None])
-        return self.decoder.remember(self.memory(encoded), [encoded.shape[1]] * len(windows), encoded)
+                window.encoded = self.encode_frames(window.spectrogram(self.architecture.mel_bands))
+            encoded.append(window.encoded)
+        return self.remember(encoded)
 
-    def _encode(self, samples: Tensor, positions: int) -> Tensor:
+    def encode_frames(self, frames: Tensor) -> Tensor:
+        """(frames, bands) -> (frames / 2, width)."""
         assert self.encoder is not None
-        frames = log_mel(samples, 2 * positions, self.architecture.mel_bands).to(self.device, self.dtype)
-        embedded = self.encoder_input.convolve(frames)[None]
-        return self.encoder(self.encoder_input(embedded, self.encoder_input.locate(embedded)), [positions])[0]
+        embedded = self.encoder_input.convolve(frames.to(self.device, self.dtype))[None]
+        return self.encoder(self.encoder_input(embedded, self.encoder_input.locate(embedded)), [embedded.shape[1]])[0]
+
+    def remember(self, encoded: list[Tensor]) -> KVCache:
+        padded = nn.utils.rnn.pad_sequence(encoded, batch_first=True).to(self.dtype)
+        return self.decoder.remember(self.memory(padded), list(map(len, encoded)))

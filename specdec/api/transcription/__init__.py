@@ -1,0 +1,1 @@
+"""Whisper on whole recordings: windows, fallback, segments and subtitles."""

@@ -49,7 +49,9 @@ def split(tokens: list[int], first_timestamp: int, heard: int) -> tuple[list[Spa
     cuts = [place for place in range(1, len(times)) if None not in times[place - 1 : place + 1]]
     whole = not cuts or (times[-1] is not None and times[-2] is None)
     spans = [
-        Span(times[first] or 0, min((times[last - 1] if last - first > 1 else None) or heard, heard), tokens[first:last])
+        Span(
+            times[first] or 0, min((times[last - 1] if last - first > 1 else None) or heard, heard), tokens[first:last]
+        )
         for first, last in pairwise([0, *cuts, len(tokens)] if whole else [0, *cuts])
         if first < last
     ]

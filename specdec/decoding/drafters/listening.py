@@ -1,0 +1,26 @@
+"""Drafting for Whisper with a smaller Whisper, or with one that has the same encoder and a shallow decoder."""
+
+from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
+from specdec.decoding.request import Request
+from specdec.decoding.runner import ModelRunner
+from specdec.models.kv_cache import KVCache
+from specdec.models.speech import SpeechTransformer, Window
+
+
+class ListeningDrafter(AutoregressiveDrafter):
+    """A network whose encoder has been removed reads the output of the verifier's."""
+
+    network: SpeechTransformer
+
+    def __init__(self, network: SpeechTransformer) -> None:
+        super().__init__(network)
+        self.runner = ModelRunner(network, self._listen)
+
+    def _listen(self, requests: list[Request]) -> KVCache:
+        network, windows = self.network, [request.audio for request in requests if request.audio is not None]
+        if network.encoder is None:
+            return network.remember([window.encoded for window in windows if window.encoded is not None])
+        return network.remember([network.encode_frames(self._frames(window)) for window in windows])
+
+    def _frames(self, window: Window):  # noqa
+        return window.spectrogram(self.network.architecture.mel_bands)

@@ -16,7 +16,10 @@ from specdec.api.pretrained import read_verifier
 from specdec.api.requests import RequestMaker
 from specdec.api.results import Generation, result
 from specdec.api.sources import Source, listed
+from specdec.api.transcription.batch import transcribe
+from specdec.api.transcription.requests import WindowRequests
 from specdec.checks import Count, check_value
+from specdec.data.audio import Audio
 from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.decoding.engine import MAX_QUEUED, Engine
@@ -80,6 +83,27 @@ class Decoder:
         encoded = self.maker.read(listed(sources, "score"), resolved)
         requests = self.maker.scoring_requests(encoded, list(listed(targets, "score", "target")), resolved)
         return [self.result(request) for request in self.engine.run(requests)]
+
+    def transcribe(
+        self,
+        audio: Audio | Sequence[Audio],
+        language: str | None = None,
+        task: str | None = None,
+        timestamps: str | None = "segment",
+        prompt: str | None = None,
+        *,
+        sample_rate: int | None = None,
+        progress: Callable[[float], None] | None = None,
+        **settings: Any,
+    ) -> Any:
+        """Whisper's `Transcript` of a path, a binary file or an array. A list of those shares batches, and gets a list.
+
+        language, task: by default the checkpoint's. If it has none, the language is detected, and not translated.
+        sample_rate: of arrays, unless it is 16,000.
+        progress: is told the seconds that each window has added.
+        """
+        given = settings | {"language": language, "task": task, "timestamps": timestamps, "prompt": prompt}
+        return transcribe(WindowRequests(self.maker, self.tokenizer, given), audio, sample_rate, progress)
 
     def _iterate(self, sources: Iterator[Source], settings: Settings) -> Iterator[Generation]:
         batch_size = settings.batch_size or self.engine.scheduler.max_batch

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from specdec.api.pretrained import Pretrained, read_model
+from specdec.api.transcription.pairing import fitted
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.drafters.listening import ListeningDrafter
 from specdec.decoding.drafters.own import CheckedDrafter, FunctionDrafter, Guess
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
@@ -19,6 +21,7 @@ from specdec.models.drafters.states import StateStepper
 from specdec.models.io.checkpoint import Network
 from specdec.models.io.locating import locate
 from specdec.models.io.state_folder import holds_state_drafter, read_state_drafter
+from specdec.models.speech import SpeechTransformer
 from specdec.models.transformer import Transformer
 
 DrafterName = str | Path | Drafter | Guess | None
@@ -46,6 +49,8 @@ def read_drafter(drafter: DrafterName, verifier: Pretrained, for_inference: Call
         return CheckedDrafter(FunctionDrafter(drafter))
     name, copies = split_drafter(drafter)
     architecture = verifier.checkpoint.network.architecture
+    if copies and isinstance(verifier.checkpoint.network, SpeechTransformer):
+        raise SpecDecError('Audio has no tokens that "copy" could draft from. Use a smaller Whisper model.')
     if copies and architecture.source_vocab_size not in (None, architecture.vocab_size):
         raise SpecDecError('This model has separate source and target vocabularies, so "copy" cannot draft for it.')
     if name is None:
@@ -61,6 +66,8 @@ def _model_drafter(name: str | Path, verifier: Pretrained, for_inference: Callab
         reader = for_inference(read_state_drafter(path, network))
         return StateDrafter(reader, network) if isinstance(reader, StateStepper) else HeadsDrafter(reader)
     small = read_model(path, needs_dictionary=False)
+    if SpeechTransformer in (type(network), type(small.checkpoint.network)):
+        return ListeningDrafter(for_inference(fitted(small, verifier, name)))
     check_pair(verifier, small, name)
     return drafter_for(for_inference(small.checkpoint.network))
 

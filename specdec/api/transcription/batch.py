@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from typing import Annotated, Any
 
 from specdec.api.transcription.recording import Recording
 from specdec.api.transcription.requests import WindowRequests
 from specdec.api.transcription.results import Transcript
+from specdec.checks import Check, check_value
 from specdec.data.audio import Audio, read_audio
 from specdec.decoding.request import Request
 from specdec.decoding.scheduler import Call
@@ -15,7 +17,22 @@ from specdec.models.spectrogram import SAMPLE_RATE
 
 _BATCH_SIZE = 8  # recordings. Each holds 110 MB of keys and values in whisper-small, and 490 MB in large-v3
 
+_Rate = Annotated[int, Check(lambda n: 1000 <= n <= 1_000_000, "a whole number of hertz, such as 44100")]
 Steps = Generator[Request, None, Transcript]
+
+
+def transcribe(
+    maker: WindowRequests, audio: Any, sample_rate: int | None, progress: Callable[[float], None] | None
+) -> Transcript | list[Transcript]:
+    """Of one recording, or of a list. The first that cannot be read ends them all."""
+    check_value("sample_rate", sample_rate, _Rate | None)
+    several, transcripts = isinstance(audio, list | tuple), {}
+    with closing(transcribe_each(maker, audio if several else [audio], sample_rate, progress)) as outcomes:
+        for index, outcome in outcomes:
+            if isinstance(outcome, SpecDecError):
+                raise SpecDecError(f"Recording {index + 1}: {outcome}") if several else outcome
+            transcripts[index] = outcome
+    return [transcripts[index] for index in sorted(transcripts)] if several else transcripts[0]
 
 
 def transcribe_each(

@@ -1,7 +1,7 @@
 """The options of a transcription, which are also the keys under `transcribe`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 from specdec.checks import Check, Finite, Positive, Probability, check_fields, check_value
@@ -31,3 +31,6 @@ class Options:
     @property
     def temperatures(self) -> Sequence[float]:
         return self.temperature if isinstance(self.temperature, Sequence) else [self.temperature]
+
+
+OPTIONS = [field.name for field in fields(Options)]

@@ -7,26 +7,28 @@ from typing import Any
 import torch
 
 from specdec.api.requests import RequestMaker
-from specdec.api.transcription.options import Options
+from specdec.api.transcription.options import OPTIONS, Options
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.logits_processors import LogitsProcessor
 from specdec.decoding.request import Request, States
+from specdec.decoding.settings import NAMES
 from specdec.decoding.timestamps import TaskTokens, TimestampRules
-from specdec.errors import SpecDecError
+from specdec.errors import SpecDecError, unknown
 from specdec.models.io.speech import SpeechGenerationConfig
 from specdec.models.speech import SpeechTransformer, Window
 
 _TEXT_ONLY = ("prefix", "truncate", "source_language", "target_language", "target_prefix", "split")
-_DECIDED = ("do_sample", "temperature", "top_k", "top_p", "lenience", "return_scores", "num_return_sequences")
+_DECIDED = ("do_sample", "top_k", "top_p", "lenience", "return_scores", "num_return_sequences")
 _GREEDY_ONLY = ("num_beams", "beta", "tau", "rule")
 
 
 class WindowRequests:
-    """Makes the requests of one call. `given` are settings of `generate`."""
+    """Makes the requests of one call. `given` holds its `Options`, and settings of `generate`."""
 
-    def __init__(
-        self, maker: RequestMaker, tokenizer: Tokenizer | None, options: Options, given: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, maker: RequestMaker, tokenizer: Tokenizer | None, given: Mapping[str, Any]) -> None:
+        for name in given.keys() - {*OPTIONS, *NAMES}:
+            raise unknown("setting", name, [*OPTIONS, *NAMES])
+        options = Options(**{name: given[name] for name in OPTIONS if name in given})
         self.maker, self.engine, self.options = maker, maker.engine, options
         network, generation = self.engine.verifier, self.engine.generation
         if not (isinstance(network, SpeechTransformer) and isinstance(generation, SpeechGenerationConfig)):
@@ -37,7 +39,7 @@ class WindowRequests:
         self.positions, self.text_positions = network.architecture.audio_positions, network.architecture.max_positions
         self.longest_prompt = self.text_positions // 2 - 1
 
-        self.given = {name: value for name, value in given.items() if value is not None}
+        self.given = {name: value for name, value in given.items() if value is not None and name not in OPTIONS}
         if idle := [name for name in self.given if name in _TEXT_ONLY + _DECIDED]:
             raise SpecDecError(f"A transcription makes no use of {', '.join(idle)}. Its own options are in the manual.")
         self.settings = maker.settings(self.given)

@@ -1,4 +1,5 @@
 import csv
+import re
 import shutil
 
 import pytest
@@ -6,8 +7,11 @@ import sacrebleu
 
 import specdec
 from specdec.config.data import DataConfig
+from specdec.errors import SpecDecError
+from specdec.tasks import inputs
 from specdec.tasks.examples import each_test_set
 from tests.commands import EXAMPLES, SETTINGS, on_pair, pair, read, run, succeed
+from tests.evaluation.configs import run_directly
 from tests.forks import forked_children  # noqa: F401
 
 SYSTEMS = ["greedy", "beam", "specdec", "specdec_relaxed", "drafter_only"]
@@ -193,31 +197,33 @@ def test_an_input_is_never_written_over(capsys, tmp_path):
     ("typed", "advice"),
     [
         ("evaluation.systems=[gredy]", "Did you mean 'greedy'?"),
-        ("evaluation.systems=[{decoding:{beta:2}}]", "A system is a name"),
-        ("evaluation.systems=[{name:x,drafters:copy}]", "Did you mean 'drafter'?"),
-        ("evaluation.systems=[{name:x,decoding:{betta:2}}]", "The system 'x': Unknown setting 'betta'"),
-        ("evaluation.systems=[{name:Beam}]", "is taken"),
-        ("evaluation.systems=[{name:../x}]", "with no /"),
+        ("evaluation.systems=[{decoding: {beta: 2}}]", "A system is a name"),
+        ("evaluation.systems=[{name: x,drafters: copy}]", "Did you mean 'drafter'?"),
+        ("evaluation.systems=[{name: x,decoding: {betta: 2}}]", "The system 'x': Unknown setting 'betta'"),
+        ("evaluation.systems=[{name: Beam}]", "is taken"),
+        ("evaluation.systems=[{name: ../x}]", "with no /"),
         ("data.test=[test,test]", "do not tell apart"),
         ("evaluation.metric=blue", "Did you mean 'bleu'?"),
         ("evaluation.split=dev", "Unknown split"),
         ("evaluation.beta=0", "at least 1"),
         ("evaluation.traces=-1", "at least 0"),
-        ("evaluation.systems=[{name:x,decoding:{num_beams:2,num_return_sequences:2}}]", "one output an example"),
+        ("evaluation.systems=[{name: x,decoding: {num_beams: 2,num_return_sequences: 2}}]", "one output an example"),
         ("decoding.target_prefix=[a,b]", "one target_prefix for all"),
-        ("decoding.rule={_target_:examples.min_p.MinP,share:1}", "its own rule"),
+        ("decoding.rule={_target_: examples.min_p.MinP,share: 1}", "its own rule"),
         ("decoding.beta=3", "Set evaluation.beta"),
         ("data.limit=0", "at least 1"),
         ("output_dir=/dev/null/x", "Cannot write"),
-        ("task=tune tuning.budget=-1", "at least 0"),
-        ("task=tune tuning.baseline=beem", "Did you mean 'beam'?"),
-        ("task=tune tuning.betas=[1]", "at least 2"),
-        ("task=tune drafter.path=none", "Set drafter.path"),
-        ("task=tune input=text.txt", "needs references"),
-        ("task=analyse analysis.kind=memry", "Did you mean 'memory'?"),
-        ("task=analyse analysis.batch_sizes=[]", "must be a list"),
+        ("task=tune;tuning.budget=-1", "at least 0"),
+        ("task=tune;tuning.baseline=beem", "Did you mean 'beam'?"),
+        ("task=tune;tuning.betas=[1]", "at least 2"),
+        ("task=tune;drafter.path=none", "Set drafter.path"),
+        ("task=tune;input=text.txt", "needs references"),
+        ("task=analyse;analysis.kind=memry", "Did you mean 'memory'?"),
+        ("task=analyse;analysis.batch_sizes=[]", "must be a list"),
     ],
 )
-def test_bad_settings_are_refused_before_the_models_load(typed, advice, capsys, tmp_path):
-    stdout, stderr, error = run(capsys, *on_pair(tmp_path), *typed.split())
-    assert advice in error and "Loaded" not in stderr and stdout == ""
+def test_bad_settings_are_refused_before_the_models_load(typed, advice, tmp_path, monkeypatch):
+    monkeypatch.delattr(inputs, "load_decoder")
+    _, *arguments = on_pair(tmp_path)
+    with pytest.raises(SpecDecError, match=re.escape(advice)):
+        run_directly("task=evaluate", "data.source=src", "data.target=tgt", *arguments, *typed.split(";"))

@@ -2,13 +2,16 @@
 
 import csv
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 from sacrebleu.metrics import BLEU, CHRF
 
-from tests.commands import read, run, succeed
+from specdec.errors import SpecDecError
+from tests.commands import read
+from tests.evaluation.configs import run_directly
 from tests.runs import ROOT
 
 REFERENCES = ["Die Brücke wird am Montag wieder geöffnet.", "Ja, gern.", "Ein Hund läuft über die grüne Wiese."]
@@ -48,20 +51,20 @@ def test_a_file_is_scored_without_pytorch(scoring, tmp_path):
     assert set(read(tmp_path / "report.json")["files"]) == {"outputs.txt", "test.jsonl"}
 
 
-def test_the_target_language_chooses_the_tokenizer(scoring, capsys, tmp_path):
+def test_the_target_language_chooses_the_tokenizer(scoring, tmp_path):
     outputs, references = ["GPU kernels 很快"], ["GPU kernels 很慢"]  # too little Chinese for the script to tell
     for language, more, tokenizer in [
         ("zh_CN", [], "zh"),
         ("answer", ["evaluation.language=zho_Hans"], "zh"),
         ("zh", ["evaluation.tokenize=char"], "char"),
     ]:
-        succeed(capsys, *scoring(outputs, references, language), *more)
+        run_directly(*scoring(outputs, references, language), *more)
         assert figures(tmp_path)["bleu"] == BLEU(tokenize=tokenizer).corpus_score(outputs, [references]).score > 0
         assert "bleu_tokenised" not in figures(tmp_path)  # Moses would take a sentence for a word
 
 
-def test_an_example_may_have_several_references(scoring, capsys, tmp_path):
-    succeed(capsys, *scoring([OUTPUTS[0], REFERENCES[2]], [[REFERENCES[0], OUTPUTS[0]], REFERENCES[2:]]))
+def test_an_example_may_have_several_references(scoring, tmp_path):
+    run_directly(*scoring([OUTPUTS[0], REFERENCES[2]], [[REFERENCES[0], OUTPUTS[0]], REFERENCES[2:]]))
     assert [figures(tmp_path)[name] for name in ("bleu", "bleu_compound_split")] == pytest.approx([100, 100])
     assert "nrefs:var" in read(tmp_path / "report.json")["signature"]
 
@@ -75,8 +78,8 @@ def test_an_example_may_have_several_references(scoring, capsys, tmp_path):
         (OUTPUTS[:1], ["data.limit=1"], 1),
     ],
 )
-def test_outputs_as_people_save_them_are_scored_alike(content, more, count, scoring, capsys, tmp_path):
-    succeed(capsys, *scoring(content), *more)
+def test_outputs_as_people_save_them_are_scored_alike(content, more, count, scoring, tmp_path):
+    run_directly(*scoring(content), *more)
     assert figures(tmp_path)["bleu"] == BLEU().corpus_score(OUTPUTS[:count], [REFERENCES[:count]]).score
 
 
@@ -89,16 +92,18 @@ def test_outputs_as_people_save_them_are_scored_alike(content, more, count, scor
         (OUTPUTS, "input=absent.txt", "Cannot read absent.txt"),
         (OUTPUTS, "evaluation.metric=none", "needs a metric"),
         (OUTPUTS, "evaluation.metrics=[chrff]", "Did you mean 'chrf'?"),
-        (OUTPUTS, "evaluation.metrics=[{order:2}]", "`_target_`"),
+        (OUTPUTS, "evaluation.metrics=[{order: 2}]", "`_target_`"),
         (OUTPUTS, "evaluation.tokenize=int", "Did you mean 'intl'?"),
         (OUTPUTS, "data.test=[test.jsonl,other.jsonl]", "one test set"),
     ],
 )
-def test_what_cannot_be_scored_is_refused(outputs, typed, advice, scoring, capsys, tmp_path):
-    assert advice in run(capsys, *scoring(outputs), *typed.split()).error
+def test_what_cannot_be_scored_is_refused(outputs, typed, advice, scoring, tmp_path):
+    with pytest.raises(SpecDecError, match=re.escape(advice)):
+        run_directly(*scoring(outputs), *filter(None, [typed]))
     assert not (tmp_path / "report.json").exists()
 
 
-def test_the_outputs_are_never_written_over(scoring, capsys, tmp_path):
-    assert "would write over it" in run(capsys, *scoring(OUTPUTS, file="report.csv")).error
+def test_the_outputs_are_never_written_over(scoring, tmp_path):
+    with pytest.raises(SpecDecError, match="would write over it"):
+        run_directly(*scoring(OUTPUTS, file="report.csv"))
     assert (tmp_path / "report.csv").read_text(encoding="utf-8").split("\n") == OUTPUTS

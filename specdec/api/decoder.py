@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from specdec.api.documents import Document, Results, requests_of
 from specdec.api.futures import Submitter
 from specdec.api.pairing import DrafterName, read_drafter
 from specdec.api.pretrained import read_verifier
@@ -48,21 +49,22 @@ class Decoder:
 
     def generate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
         """One `Generation` for each source, in order. A source is a string, or token ids that are used as they are."""
-        each = self.maker.all_at_once(listed(sources, "generate"), settings)
-        self.engine.run(_flat(each))
-        return self._results(each)
+        documents = self.maker.all_at_once(listed(sources, "generate"), settings)
+        self.engine.run(requests_of(documents))
+        return list(map(self.results(), documents))
 
     def submit(self, source: Source, **settings: Any) -> Future[Generation]:
         """Queue one source, and return at once. Cancelling the future frees its slot."""
-        [requests] = self.maker.all_at_once([source], settings)
-        return self._submitter.submit(requests, lambda: self.result(*requests))
+        [document] = self.maker.all_at_once([source], settings)
+        return self._submitter.submit(document.requests, lambda: self.results()(document))
 
     async def agenerate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
         """`generate`, with the event loop left free. Cancelling it frees its slots."""
         import asyncio  # which a program that awaits this has imported, and others need not
 
-        each = await asyncio.to_thread(self.maker.all_at_once, listed(sources, "agenerate"), settings)
-        return await asyncio.wrap_future(self._submitter.submit(_flat(each), lambda: self._results(each)))
+        documents = await asyncio.to_thread(self.maker.all_at_once, listed(sources, "agenerate"), settings)
+        future = self._submitter.submit(requests_of(documents), lambda: list(map(self.results(), documents)))
+        return await asyncio.wrap_future(future)
 
     def iterate(self, sources: Iterable[Source], **settings: Any) -> Iterator[Generation]:
         """`generate` for any amount of input: it reads a few batches ahead, and yields results in order."""
@@ -70,12 +72,12 @@ class Decoder:
 
     def stream(self, source: Source, **settings: Any) -> Iterator[str]:
         """Yield text as each round ends. The pieces join to the text that `generate` returns."""
-        [requests] = self.maker.all_at_once([source], settings)
+        [document] = self.maker.all_at_once([source], settings)
         if self.tokenizer is None:
             raise SpecDecError("This model has no tokenizer, so it has no text to stream. Use generate.")
-        if requests[0].settings.num_return_sequences > 1:
+        if document.settings.num_return_sequences > 1:
             raise SpecDecError("A stream is one text. Drop num_return_sequences, or use generate.")
-        return self._stream(requests[0], self.tokenizer)
+        return self._stream(document, self.tokenizer)
 
     def score(self, sources: Iterable[Source], targets: Iterable[Source], **settings: Any) -> list[Generation]:
         """The verifier's `logprobs` and `score` for each target, text or token ids, as the output for its source."""
@@ -108,38 +110,43 @@ class Decoder:
     def _iterate(self, sources: Iterator[Source], settings: Settings) -> Iterator[Generation]:
         batch_size = settings.batch_size or self.engine.scheduler.max_batch
         ahead, call = 1 + _BATCHES_AHEAD * (batch_size - 1), Call(blocking=True)
-        reading, flying = self.maker.one_by_one(sources, settings), deque[list[Request]]()
-        failure = None
+        reading, flying = self.maker.one_by_one(sources, settings), deque[Document]()
+        results, failure = self.results(), None
         try:
             while True:
                 try:
-                    while len(flying) < ahead and (requests := next(reading, None)):
-                        flying.append(requests)
-                        self.engine.add(*requests, call=call)
+                    while len(flying) < ahead and (document := next(reading, None)):
+                        flying.append(document)
+                        self.engine.add(*document.requests, call=call)
                 except Exception as error:  # the results before a bad source are not lost
                     failure = error
                 if not flying:
                     break
-                self.engine.wait(flying[0])
-                yield self.result(*flying.popleft())
+                self.engine.wait(flying[0].requests)
+                yield results(flying.popleft())
         finally:
-            self.engine.abort(*_flat(flying))
+            self.engine.abort(*requests_of(flying))
         if failure is not None:
             raise failure
 
-    def _stream(self, request: Request, tokenizer: Tokenizer) -> Iterator[str]:
-        sent, rounds, ended = 0, 0, False
+    def _stream(self, document: Document, tokenizer: Tokenizer) -> Iterator[str]:
+        """Later sentences are decoded beside the one that is being yielded."""
         try:
-            self.engine.add(request, call=Call(blocking=True))
-            while not ended:
-                self.engine.wait([request], rounds + 1)
-                ended, rounds, tokens = request.done, request.rounds, list(request.tokens)
-                text = tokenizer.decode(tokens) if ended else tokenizer.settled(tokens)
-                if len(text) > sent:
-                    yield text[sent:]
-                    sent = len(text)
+            self.engine.add(*document.requests, call=Call(blocking=True))
+            if document.gaps and document.gaps[0]:
+                yield document.gaps[0]
+            for index, request in enumerate(document.requests):
+                sent, rounds, ended = 0, 0, False
+                while not ended:
+                    self.engine.wait([request], rounds + 1)
+                    ended, rounds, tokens = request.done, request.rounds, list(request.tokens)
+                    text = document.piece(index, (tokenizer.decode if ended else tokenizer.settled)(tokens), ended)
+                    if len(text) > sent:
+                        yield text[sent:]
+                        sent = len(text)
         finally:
-            self.engine.abort(request)
+            self.engine.abort(*document.requests)
+        self.results()(document)  # for its warning
 
     # For the command line. These are not part of the stable interface.
 
@@ -152,18 +159,14 @@ class Decoder:
     def result(self, *requests: Request) -> Generation:
         return result(requests, self.tokenizer)
 
-    def _results(self, each: list[list[Request]]) -> list[Generation]:
-        return [self.result(*requests) for requests in each]
+    def results(self) -> Results:
+        return Results(self.tokenizer, self.engine.verifier.architecture.prompted)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Packed weights belong to one process, so another loads its own."""
         if self._reload is None:
             raise SpecDecError("Only a decoder that `load` returned can be pickled.")
         return self._reload, ()
-
-
-def _flat(each: Iterable[list[Request]]) -> list[Request]:
-    return [request for requests in each for request in requests]
 
 
 def load(

@@ -4,8 +4,12 @@ import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from specdec.api.sources import Encoded, Source, SourceReader
+import numpy as np
+
+from specdec.api.documents import Document
+from specdec.api.sources import Encoded, Source, SourceReader, check_text
 from specdec.api.targets import TargetReader
+from specdec.data.sentences import split_sentences
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.admission import scoring_request
 from specdec.decoding.engine import Engine
@@ -19,7 +23,7 @@ _SCORING_SETTINGS = ("prefix", "truncate", "source_language", "target_language",
 
 
 class RequestMaker:
-    """Each source gets a list of requests: it has one, or one for each sample."""
+    """Makes a `Document` of each source, with the requests that the engine decodes for it."""
 
     def __init__(self, engine: Engine, tokenizer: Tokenizer | None, pad: int | None) -> None:
         self.engine, self.architecture = engine, engine.verifier.architecture
@@ -43,32 +47,62 @@ class RequestMaker:
         return self.engine.settings({name: given.get(name) for name in _SCORING_SETTINGS})
 
     def read(self, sources: Iterable[Source], settings: Settings, names: Sequence[str] = ()) -> list[Encoded]:
-        """All of `sources`, with a warning if any was cut."""
+        """All of `sources`, each whole, with a warning if any was cut."""
+        if settings.split:
+            raise SpecDecError("split is for generating, and this task takes each source whole. Leave it out.")
         encoded = self.sources.encode(list(sources), settings, names)
-        if cut := sum(source.truncated for source in encoded):
-            log.warning(
-                "Cut %d of %d sources to the model's %d tokens.", cut, len(encoded), self.architecture.max_positions
-            )
+        self._warn_of_cuts([source.truncated for source in encoded])
         return encoded
 
-    def all_at_once(self, sources: Iterable[Source], given: Mapping[str, Any]) -> list[list[Request]]:
-        settings = self.settings(given)
-        encoded = self.read(sources, settings)
-        check_prefixes(settings, len(encoded))
-        return self.requests(encoded, settings)
+    def all_at_once(self, sources: Iterable[Source], given: Mapping[str, Any]) -> list[Document]:
+        settings, sources = self.settings(given), list(sources)
+        check_prefixes(settings, len(sources))
+        documents = self.documents(sources, settings, range(len(sources)))
+        self._warn_of_cuts([document.truncated for document in documents])
+        return documents
 
-    def one_by_one(self, sources: Iterable[Source], settings: Settings) -> Iterator[list[Request]]:
+    def one_by_one(self, sources: Iterable[Source], settings: Settings) -> Iterator[Document]:
         count, cut = 0, False
         for count, source in enumerate(sources, 1):
-            encoded = self.sources.encode([source], settings, [f"Source {count}"])
-            if encoded[0].truncated and not cut:
+            [document] = self.documents([source], settings, [count - 1])
+            if document.truncated and not cut:
                 cut = True
                 log.warning("Cut source %d to fit the model. A result's `truncated` tells of any others.", count)
-            yield from self.requests(encoded, settings, [count - 1])
+            yield document
         check_prefixes(settings, count)
 
+    def documents(
+        self, sources: Sequence[Source], settings: Settings, indices: Sequence[int], names: Sequence[str] = ()
+    ) -> list[Document]:
+        """`indices` are the sources' places in the whole input, and messages call them by their `names`."""
+        names = names or [f"Source {index + 1}" for index in indices]
+        if settings.split:
+            return [self._split(*each, settings) for each in zip(sources, indices, names, strict=True)]
+        made = self.requests(self.sources.encode(sources, settings, names), settings, indices)
+        return [
+            Document(name, settings, [source] if isinstance(source, str) else [], [requests])
+            for source, name, requests in zip(sources, names, made, strict=True)
+        ]
+
+    def _split(self, source: Source, index: int, name: str, settings: Settings) -> Document:
+        if not isinstance(source, str):
+            raise SpecDecError(f"{name} is not a string, and split finds sentences only in text. Pass text.")
+        texts, gaps = split_sentences(check_text(source, name), settings.source_language)
+        names = [f"{name.rstrip(',')}, sentence {number}," for number in range(1, len(texts) + 1)]
+        made = self.requests(self.sources.encode(texts, settings, names), settings, [index] * len(texts))
+        for place, requests in enumerate(made[1:], 1):
+            for request in requests:
+                if request.random is not None:  # or every sentence would draw the first one's numbers
+                    request.random = np.random.default_rng([request.random.integers(2**63), place])
+        return Document(name, settings, texts, made, gaps)
+
+    def _warn_of_cuts(self, cut: list[bool]) -> None:
+        if any(cut):
+            limit = self.architecture.max_positions
+            log.warning("Cut %d of %d sources to the model's %d tokens.", sum(cut), len(cut), limit)
+
     def requests(self, sources: list[Encoded], settings: Settings, indices: Sequence[int] = ()) -> list[list[Request]]:
-        """Those of a blank source have finished already."""
+        """For each source one, or one for each sample. Those of a blank source have finished already."""
         made = self.engine.requests([source.ids for source in sources], settings, indices)
         count = len(made) // max(len(sources), 1)
         each = [made[index * count : (index + 1) * count] for index in range(len(sources))]

@@ -1,6 +1,6 @@
 """What a decoder returns for a source."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from specdec.data.tokenizers import Tokenizer
@@ -23,9 +23,17 @@ class Generation:
 
 def result(requests: Sequence[Request], tokenizer: Tokenizer | None) -> Generation:
     """From the finished requests of one source: there is one for each sample."""
-    found = [one for request in requests for one in _hypotheses(request, tokenizer)]
-    found.sort(key=lambda one: -(one.score or 0))
-    return replace(found[0], hypotheses=found)
+    return best_first(hypotheses(requests, tokenizer))
+
+
+def best_first(found: Iterable[Generation]) -> Generation:
+    ranked = sorted(found, key=lambda one: -(one.score or 0))
+    return replace(ranked[0], hypotheses=ranked)
+
+
+def hypotheses(requests: Sequence[Request], tokenizer: Tokenizer | None) -> list[Generation]:
+    """Samples in the order of their requests, or a beam search's hypotheses from the best."""
+    return [one for request in requests for one in _hypotheses(request, tokenizer)]
 
 
 def _hypotheses(request: Request, tokenizer: Tokenizer | None) -> Iterator[Generation]:

@@ -72,10 +72,11 @@ class SourceReader:
             raise SpecDecError("This model's folder has no tokenizer. Add its files, or pass lists of token ids.")
         encoded = tokenizer.encode(texts) if tokenizer else []
         if not (isinstance(tokenizer, AutomaticTokenizer) and generation.languages):
-            if settings.source_language is not None:
+            if settings.source_language is not None and not settings.split:
                 raise SpecDecError("This model has no language codes. Leave source_language out.")
             return encoded
-        encoded = [tokenizer.with_languages(ids, settings.source_language, settings.target_language) for ids in encoded]
+        source = None if settings.split and not generation.language_field else settings.source_language
+        encoded = [tokenizer.with_languages(ids, source, settings.target_language) for ids in encoded]
         codes = set(generation.languages.values())
         told = [getattr(generation, generation.language_field)] if generation.language_field else []
         if not codes.issuperset(told or [ids[0] for ids in encoded[1:]]):

@@ -56,6 +56,7 @@ class Settings:
     suppress_tokens: Sequence[Whole] | None = None
     rule: OwnRule | None = None
     logits_processors: Sequence[OwnProcessor] | None = None
+    split: Literal["sentences"] | None = None
 
     inherited = frozenset[str]()  # no setting: the names of those whose values are the checkpoint's
 
@@ -79,6 +80,11 @@ class Settings:
         """`target_prefix`, if it has an entry for each source."""
         prefix = self.target_prefix
         return None if isinstance(prefix, str) or all(isinstance(n, Integral) for n in prefix or ()) else prefix
+
+    @property
+    def scored(self) -> bool:
+        """Whether results carry scores, as they must for several to be ranked."""
+        return self.return_scores or self.num_return_sequences > 1
 
     @property
     def depends_on_blocks(self) -> bool:
@@ -107,6 +113,8 @@ class Settings:
             raise SpecDecError("rule takes the place of beta, lenience and num_beams. Drop those, or it.")
         if self.num_return_sequences > self.num_beams and not self.do_sample:
             raise SpecDecError("num_return_sequences is greater than num_beams. Raise that, or set do_sample=True.")
+        if self.split and self.target_prefix:
+            raise SpecDecError("target_prefix begins one output, and split makes one for each sentence. Drop either.")
         idle = sorted(given & {"temperature", "top_k", "top_p", "lenience"})
         if idle and not self.do_sample:
             raise SpecDecError(f"{' and '.join(idle)} can only shape sampling. Set do_sample=True, or leave out.")

@@ -104,7 +104,7 @@ def _bench(decoder: Decoder, own: Mapping[str, Decoder], examples: Examples, giv
     for name in given.keys() - SYSTEMS:
         with blaming(name):
             [system] = bench.systems({name: given[name]}).values()
-            if decoder.maker.sources.encode(examples.texts, system.settings, names) != encoded:
+            if decoder.maker.read(examples.texts, system.settings, names) != encoded:
                 raise SpecDecError("Its settings change the sources, which all systems share. Set them under decoding.")
     return bench
 

@@ -1,4 +1,4 @@
-"""Any config of any family decodes as in `transformers`. SPECDEC_TRIALS sets how many are drawn."""
+"""Any config of any text family decodes as in `transformers`. SPECDEC_TRIALS sets how many are drawn."""
 
 import random
 
@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import specdec
-from specdec.models.io.huggingface import FAMILIES
 from tests import tiny
 from tests.damage import TRIALS
 
@@ -59,7 +58,7 @@ def random_model(family, chance):
     return model
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", OPTIONS)
 def test_a_random_config_decodes_as_in_transformers(tmp_path, family):
     for seed in range(TRIALS // 10):
         chance = random.Random(f"{family} {seed}")

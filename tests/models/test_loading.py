@@ -117,8 +117,8 @@ def test_a_garbled_huggingface_file_raises_no_other_error(tmp_path, family, name
 
 
 def test_an_unsupported_architecture_is_refused_with_the_supported_ones(tmp_path):
-    edit(theirs(tmp_path) / "config.json", model_type="whisper")
-    with pytest.raises(SpecDecError, match=r"'whisper'.*t5, mt5, bart.*pegasus"):
+    edit(theirs(tmp_path) / "config.json", model_type="llama")
+    with pytest.raises(SpecDecError, match=r"'llama'.*t5, mt5, bart.*pegasus"):
         specdec.load(tmp_path)
 
 
@@ -283,8 +283,8 @@ def test_an_unknown_name_is_not_blamed_on_the_network(mirror):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_come(mirror):
-    edit(mirror.folder / "config.json", model_type="whisper")
-    with pytest.raises(SpecDecError, match="whisper"):
+    edit(mirror.folder / "config.json", model_type="llama")
+    with pytest.raises(SpecDecError, match="llama"):
         specdec.load(NAME)
     assert not any("safetensors" in path for path in mirror.requests)
 

@@ -18,6 +18,7 @@ from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
 from specdec.models.drafters.spec import SpecDrafter
 from specdec.models.io.pickles import fields, read_pickle
+from specdec.models.speech import SpeechArchitecture, SpeechTransformer
 from specdec.models.transformer import Transformer
 
 Network = Transformer | SpecDrafter
@@ -77,6 +78,8 @@ def converting(origin: Path, remedy: str = "Restore it, or choose another.") -> 
 
 def build(architecture: Architecture) -> Network:
     """A network whose weights are still to be drawn or loaded."""
+    if isinstance(architecture, SpeechArchitecture):
+        return SpeechTransformer(architecture)
     return Transformer(architecture) if architecture.block_size is None else SpecDrafter(architecture)
 
 

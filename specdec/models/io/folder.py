@@ -9,9 +9,11 @@ from typing import Any
 from safetensors.torch import save
 from torch import Tensor
 
+from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.families.weights import check_weight
 from specdec.models.io.checkpoint import Checkpoint, GenerationConfig, Network, assemble, converting, read_weights
+from specdec.models.speech import NOT_TEXT, SpeechTransformer
 from specdec.storage.files import replacing
 from specdec.storage.records import read_json, read_record, write_record
 
@@ -21,6 +23,8 @@ _IF_SET = ("source_vocab_size", "padding_token")  # stored only then, so that an
 
 
 def folder_config(network: Network, generation: GenerationConfig, provenance: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(network, SpeechTransformer):
+        raise SpecDecError(NOT_TEXT)
     shape = {key: size for key, size in asdict(network.architecture).items() if size is not None or key not in _IF_SET}
     decoding = {key: value for key, value in asdict(generation).items() if key != "limits_after_prefix"}
     return {"model_type": MODEL_TYPE, "architecture": shape, "generation": decoding, "provenance": provenance}

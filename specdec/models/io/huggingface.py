@@ -14,7 +14,7 @@ from torch import Tensor
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
-from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5
+from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5, whisper
 from specdec.models.families.weights import WRAPPERS, Renamer, bare_name, tie_embeddings
 from specdec.models.io import lora
 from specdec.models.io.checkpoint import (
@@ -26,6 +26,8 @@ from specdec.models.io.checkpoint import (
     first_present,
     read_weights,
 )
+from specdec.models.io.speech import with_speech
+from specdec.models.speech import NOT_TEXT, SpeechArchitecture
 from specdec.storage.files import replacing
 from specdec.storage.records import read_json
 
@@ -38,6 +40,7 @@ FAMILIES: dict[str, Callable[[dict[str, Any], dict[str, Tensor]], tuple[Architec
     "marian": marian.convert,
     "pegasus": pegasus.convert,
     "gpt2": gpt2.convert,
+    "whisper": whisper.convert,
 }
 WEIGHT_FILES = (  # in order of preference
     "model.safetensors",
@@ -95,7 +98,11 @@ def read_huggingface(folder: Path, adapter: Path | None = None) -> Checkpoint:
     # Older checkpoints keep these options in config.json.
     options = _given(next(map(read_json, filter(Path.exists, files)), config))
     with converting(folder):
-        generation = _generation(options, _given(config) | options, architecture.prompted)
+        if isinstance(architecture, SpeechArchitecture):  # its forced ids name a language and a task
+            general = _generation(options | {"forced_decoder_ids": []}, _given(config) | options, prompted=False)
+            generation: GenerationConfig = with_speech(general, options, architecture)
+        else:
+            generation = _generation(options, _given(config) | options, architecture.prompted)
     pad = options.get("pad_token_id", config.get("pad_token_id"))
     return Checkpoint(assemble(architecture, take.ours, folder), generation, adapter or folder, pad)
 
@@ -107,6 +114,8 @@ def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_file
     config, original = read_json(base / "config.json"), _read_shards(base)
     check_config(config, base)
     architecture, take = convert_weights(base, config, original)
+    if isinstance(architecture, SpeechArchitecture):
+        raise SpecDecError(NOT_TEXT)
     ours = network.architecture
     if ours != replace(architecture, dropout=ours.dropout, embedding_dropout=ours.embedding_dropout):
         raise SpecDecError(f"This model does not have the shape of {base}. Name the checkpoint that it started from.")

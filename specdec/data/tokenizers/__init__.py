@@ -5,12 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-import sentencepiece
-
 from specdec.data.formats.lines import UNFINISHED
 from specdec.data.tokenizers.dictionary import BOS, EOS, PAD, UNKNOWN
-from specdec.data.tokenizers.fairseq import MANIFEST, read_manifest
-from specdec.data.tokenizers.huggingface import AutomaticTokenizer, has_tokenizer
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
@@ -38,6 +34,8 @@ class Tokenizer(Protocol):
 
 class SentencePiece:
     def __init__(self, file: Path) -> None:
+        import sentencepiece
+
         self.file, self.files = file, [file]
         try:
             self._model = sentencepiece.SentencePieceProcessor(model_file=str(file))
@@ -61,6 +59,8 @@ class SentencePiece:
 
 def learn_sentencepiece(texts: Iterable[str], size: int, file: Path, **options: Any) -> None:
     """Learn at most `size` BPE pieces. `options` are SentencePiece's."""
+    import sentencepiece
+
     model = io.BytesIO()
     try:
         sentencepiece.SentencePieceTrainer.train(
@@ -88,6 +88,10 @@ def learn_sentencepiece(texts: Iterable[str], size: int, file: Path, **options: 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:
     """The tokenizer in a model's folder. A model with none still decodes token ids."""
+    # Each kind brings its library, and training on token ids needs none of them.
+    from specdec.data.tokenizers.fairseq import MANIFEST, read_manifest
+    from specdec.data.tokenizers.huggingface import AutomaticTokenizer, has_tokenizer
+
     if (folder / MANIFEST).exists():
         return read_manifest(folder)
     if (folder / SENTENCEPIECE_FILE).exists():

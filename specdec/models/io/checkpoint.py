@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from specdec.checks import Check, Whole, check_fields, check_value, one_of
@@ -103,6 +101,9 @@ def first_present(folder: Path, names: Sequence[str]) -> Path:
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """Read a safetensors or PyTorch file. Neither can run code."""
+    from safetensors import SafetensorError  # here, so that the engine needs PyTorch alone
+    from safetensors.torch import load_file
+
     if not path.is_file():
         raise SpecDecError(f"The model file {path} is missing. Copy or download the model again.")
     if path.suffix != ".safetensors":

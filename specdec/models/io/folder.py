@@ -6,7 +6,6 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import save
 from torch import Tensor
 
 from specdec.errors import SpecDecError
@@ -41,6 +40,8 @@ def write_folder(
 def write_model(
     folder: Path, config: dict[str, Any], version: int, weights: dict[str, Tensor], other_files: Iterable[Path] = ()
 ) -> None:
+    from safetensors.torch import save
+
     content = save({name: weight.detach().cpu().contiguous() for name, weight in weights.items()})
     with replacing(folder) as temporary:
         temporary.mkdir()

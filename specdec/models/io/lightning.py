@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 
 from specdec.errors import SpecDecError
 from specdec.models.io import folder
@@ -70,6 +69,8 @@ def tokenizer_folder(model: dict[str, Any]) -> Path:
 
 def _described_beside(file: Path) -> dict[str, Any]:
     """A checkpoint of release 1.0.0 has weights alone. The rest is in any model that its run has written."""
+    from safetensors import safe_open
+
     for model in (file.with_name("model"), *sorted(file.parent.glob("checkpoints/update-*"))):
         if str(folder.model_type(model)).startswith(folder.MODEL_TYPE):
             config = read_record(model / "config.json", folder.FORMAT_VERSION)

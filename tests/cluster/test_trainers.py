@@ -35,8 +35,8 @@ def census_of_joined(config, ranks):
     return census(strategy="ddp_find_unused_parameters_true", **placed)
 
 
-def launched(devices):
-    return launch(Config(device="cpu", trainer={"devices": devices}), census_of_joined)
+def launched(devices, nodes=None):
+    return launch(Config(device="cpu", trainer={"devices": devices, "num_nodes": nodes}), census_of_joined)
 
 
 @pytest.mark.parametrize(
@@ -46,8 +46,9 @@ def launched(devices):
         ("launched(2)", ["LOCAL_RANK"], [(0, 2, 0, 0), (1, 2, 0, 1)]),
         ("launched(1)", ["RANK", "LOCAL_RANK"], [(0, 2, 0, 0), (1, 2, 0, 1)]),
         ("launched(1)", ["RANK"], [(0, 2, 0, 0), (1, 2, 1, 0)]),
+        ("launched(1, nodes=2)", ["NODE_RANK"], [(0, 2, 0, 0), (1, 2, 1, 0)]),
     ],
-    ids=["a plain Trainer", "LOCAL_RANK alone", "one node", "two nodes"],
+    ids=["a plain Trainer", "LOCAL_RANK alone", "one node", "two nodes", "NODE_RANK"],
 )
 def test_a_trainer_and_its_ranks_agree_on_who_is_where(tmp_path, work, variables, found):
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}

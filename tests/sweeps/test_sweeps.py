@@ -3,6 +3,7 @@ import os
 import signal
 import time
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from hydra.plugins.sweeper import Sweeper
@@ -120,6 +121,14 @@ def test_a_signal_to_the_sweep_stops_its_job_and_begins_no_other(tmp_path, waiti
         os.kill(sweep.pid, kind)
         assert ended(sweep)[0] == 128 + kind
     assert [row["status"] for row in table(tmp_path)] == ["stopped"]
+
+
+@pytest.mark.parametrize("variable", ["SLURM_PROCID", "NODE_RANK"])
+def test_a_jobs_other_ranks_record_nothing_and_leave_stopping_to_the_first(capsys, tmp_path, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    monkeypatch.setattr(jobs, "run_apart", Mock(side_effect=jobs.Stopped(140)))
+    succeed(capsys, "-m", "experiment=toy_eval", f"output_dir={tmp_path}", "objective=strict/bleu")
+    assert jobs.run_apart.called and not list(tmp_path.rglob("job.json"))
 
 
 def test_over_seeds_there_is_a_mean_and_a_standard_deviation(capsys, tmp_path, monkeypatch):

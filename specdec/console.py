@@ -7,20 +7,27 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.markup import escape
-from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+if TYPE_CHECKING:  # work that has no terminal runs without rich
+    from rich.console import Console
 
 log = logging.getLogger(__name__)
 
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 _QUIET_SECONDS = 15  # between progress lines where there is no terminal to redraw
+
+
+@cache
+def _console() -> "Console":
+    from rich.console import Console
+
+    return Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _console.print(self.format(record))
+        _console().print(self.format(record))
 
 
 def log_to_stderr(level: int) -> None:
@@ -51,12 +58,7 @@ def progress(title: str, total: int | None, done: int = 0, hidden: bool = False)
 
     The bar is drawn only when it advances, so no thread competes with code that is being timed.
     """
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
-    terminal = _console.is_terminal and not hidden
-    bar = Progress(
-        *columns, console=_console, auto_refresh=False, transient=True, redirect_stdout=False, disable=not terminal
-    )
-    task = bar.add_task(escape(title), total=total, completed=done)
+    terminal = not hidden and sys.stderr is not None and sys.stderr.isatty() and _console().is_terminal
     shown = time.monotonic()
 
     def advance(steps: int) -> None:
@@ -69,8 +71,14 @@ def progress(title: str, total: int | None, done: int = 0, hidden: bool = False)
             else:
                 log.info("%s: %s", title, f"{done:,}" if total is None else f"{done:,} of {total:,}")
 
-    if terminal:
-        with bar:
-            yield advance
-    else:
+    if not terminal:
+        yield advance
+        return
+    from rich.markup import escape
+    from rich.progress import MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn())
+    bar = Progress(*columns, console=_console(), auto_refresh=False, transient=True, redirect_stdout=False)
+    task = bar.add_task(escape(title), total=total, completed=done)
+    with bar:
         yield advance

@@ -116,6 +116,9 @@ check-wheel: ## Install the wheel in a fresh environment, and run the README's e
 bench: .venv/with-bench ## Time specdec beside transformers and CTranslate2
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
+gpu-check: $(READY) ## Check and time decoding and training on a GPU
+	$(BIN)/python -m benchmarks.gpu_check --out outputs/gpu_check $(ARGS)
+
 parity: $(READY) ## Check that t5-base and bart-large-cnn write the same ids as under transformers
 	$(BIN)/python -m benchmarks.parity t5 $(ARGS)
 	$(BIN)/python -m benchmarks.parity bart $(ARGS)

@@ -59,8 +59,8 @@ class Attention(nn.Module):
         if self.training and x.is_cpu:
             # On short rows the fused kernel's backward pass is many times slower, and so is bfloat16.
             with torch.autocast("cpu", enabled=False):
-                scores = torch.add(bias, query.float() @ key.float().mT, alpha=self.scale)
-                mixed = scores.softmax(-1) @ value.float()
+                scores = torch.add(bias.float(), query.float() @ key.float().mT, alpha=self.scale)
+                mixed = (scores.softmax(-1) @ value.float()).to(x.dtype)
         else:
             mixed = functional.scaled_dot_product_attention(query, key, value, bias, scale=self.scale)
         return self.output(mixed.transpose(1, 2).reshape(*x.shape[:2], -1))

@@ -93,7 +93,9 @@ def make_module(config: Config, tokenizer: Tokenizer) -> LightningModule:
     torch.manual_seed(config.seed)
     module = supply(
         make,
-        **{name: asdict(getattr(config, name)) for name in ("masking", "optimisation", "validation")},
+        masking=asdict(config.masking),
+        optimisation=asdict(config.optimisation) | {"tokens_per_update": None},  # these two are the task's to follow
+        validation=asdict(config.validation) | {"keep_best": 0},
         verifier=config.verifier.path,
         tokenizer=tokenizer,
         model=model,

@@ -6,11 +6,14 @@ from lightning import LightningDataModule
 
 from specdec.config import Config
 from specdec.data.datamodule import Corpus
+from specdec.data.formats.base import Split
 from specdec.data.tokenizers import Tokenizer
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import digest
+from specdec.tasks import corpora
 from specdec.tasks.components import is_replaced
 from specdec.tasks.distill import output_settings
+from specdec.training.arguments import parameters
 
 # The keys, or starts of keys, that shape a model or its training.
 _SHAPING = (
@@ -39,7 +42,7 @@ def recipe_of(
     recipe["batches an update (trainer.devices × accumulation)"] = ranks * config.trainer["accumulate_grad_batches"]
     recipe["decoding"] = output_settings(config)
 
-    train = data.split("train") if isinstance(data, Corpus) else None
+    train = _training_text(config, data)
     teacher = config.distill.teacher if distils else None
     contents = {
         "data.train": train and train.files,
@@ -54,3 +57,11 @@ def recipe_of(
     optional = config.under(OPTIONAL_KEYS)
     optional |= {part: getattr(config, part) for part in _PARTS if is_replaced(config, part)}
     return recipe | {key: optional[key] for key in OPTIONAL_KEYS if optional.get(key)}
+
+
+def _training_text(config: Config, data: LightningDataModule) -> Split | None:
+    """None for a DataModule that finds its own."""
+    if isinstance(data, Corpus):
+        return data.split("train")
+    given = "train" in parameters(type(data)) and "train" not in config.datamodule
+    return corpora.split(config.data, "train") if given else None

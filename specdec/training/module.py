@@ -1,9 +1,8 @@
-"""What the verifier's and the drafter's LightningModules share: a true per-token loss, validation, and saving."""
+"""What the verifier's and the drafter's LightningModules share: a true per-token loss, optimisation and saving."""
 
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +13,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 
-from specdec.cluster.ranks import Ranks
 from specdec.config.training import OptimisationConfig, ValidationConfig
 from specdec.data.batching import Batch, reseed
-from specdec.data.datamodule import Example
-from specdec.data.prepared import cut
 from specdec.data.tokenizers import Tokenizer
-from specdec.decoding.engine import Engine
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
 from specdec.models.defaults import DEFAULTS
@@ -28,11 +23,10 @@ from specdec.models.io.checkpoint import GenerationConfig, Network
 from specdec.models.io.folder import MODEL_TYPE, folder_config, model_type, write_folder
 from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.layers import Layer
-from specdec.storage.records import write_record
-from specdec.tracking import Loggers
+from specdec.storage.records import read_json, write_record
 from specdec.training.arguments import plain, section, supply
 from specdec.training.optimisation import BUILT_IN, Clipping
-from specdec.training.validation import Decoded, check_examples, gather_once
+from specdec.training.validation import Validating
 
 FORMAT_VERSION = 1  # of samples.json
 
@@ -41,7 +35,7 @@ _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-t
 Options = Mapping[str, Any] | None
 
 
-class Seq2SeqModule(Clipping):
+class Seq2SeqModule(Validating, Clipping):
     """The base of `VerifierModule` and `DrafterModule`, which pass it these arguments:
 
     optimisation, validation: the keys of those names on the command line. The warm-up is by default a tenth of the run.
@@ -53,7 +47,6 @@ class Seq2SeqModule(Clipping):
     unevenly. Losses are summed instead, and the gradient is divided once, by the tokens of the whole update.
     """
 
-    criterion: str  # the validation score by which checkpoints are ranked; higher is better
     verifier_name: str | None  # the model that it drafts for, or was fine-tuned from
 
     def __init__(
@@ -73,6 +66,11 @@ class Seq2SeqModule(Clipping):
         self.save_hyperparameters(ignore=["network", "tokenizer", "generation", "optimizer", "scheduler"])
         self.optimisation = section(OptimisationConfig, "optimisation", optimisation)
         self.validation = section(ValidationConfig, "validation", validation)
+        if self.optimisation.tokens_per_update or self.validation.keep_best:
+            raise SpecDecError(
+                "tokens_per_update and keep_best are task=train's. Under your own Trainer, use its "
+                "accumulate_grad_batches, and a ModelCheckpoint."
+            )
         for key in (decoding or {}).keys() - DEFAULTS:
             raise unknown("decoding key", key, DEFAULTS)
         self.network, self.tokenizer = network.train(), tokenizer
@@ -81,13 +79,10 @@ class Seq2SeqModule(Clipping):
         self.make_scheduler = scheduler or BUILT_IN[self.optimisation.schedule]
         if not isinstance(compile, bool | Mapping):
             raise SpecDecError(f"compile must be true, false or the arguments of torch.compile, not {compile!r}.")
-        self.latest_scores: dict[str, float] = {}
-        self.latest_samples: list[dict[str, str]] = []
-        self._warmup_given, self._compile = "warmup_steps" in (optimisation or {}), compile
+        self._warmup_given, self.compiled = "warmup_steps" in (optimisation or {}), compile
         self._update: list[Tensor] = []  # (loss, its weight, target tokens) of each batch since the last update
         self._update_began = 0.0
         self._scheduled_steps: int | None = None  # `total_steps` when it last trained
-        self._decoded: list[Decoded] = []
         Settings.resolve(self.settings(), self.generation.defaults)
 
     def token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -98,21 +93,6 @@ class Seq2SeqModule(Clipping):
         """The loss summed over a batch's tokens, and their number."""
         raise NotImplementedError
 
-    def engine(self) -> Engine:
-        """What decodes the validation examples."""
-        raise NotImplementedError
-
-    def settings(self) -> dict[str, Any]:
-        """How it decodes them, as `generate` is told."""
-        raise NotImplementedError
-
-    def scores(self, decoded: list[Decoded]) -> dict[str, float]:
-        raise NotImplementedError
-
-    @property
-    def max_positions(self) -> int:
-        return self.network.architecture.max_positions
-
     @property
     def total_steps(self) -> int | None:
         """The updates of the whole run, if the Trainer knows them."""
@@ -121,9 +101,9 @@ class Seq2SeqModule(Clipping):
 
     def setup(self, stage: str) -> None:
         self.network.dtype = _TRUE_PRECISIONS.get(str(self.trainer.precision), self.network.dtype)
-        if stage == "fit" and self._compile:
+        if stage == "fit" and self.compiled:
             # A layer reads tensors alone, so one graph serves every layer of a kind and every shape of batch.
-            options = {"dynamic": True, **({} if self._compile is True else self._compile)}
+            options = {"dynamic": True, **({} if self.compiled is True else self.compiled)}
             try:
                 for layer in self.network.modules():
                     if isinstance(layer, Layer):
@@ -190,52 +170,11 @@ class Seq2SeqModule(Clipping):
         # Reading the count waits for the device, so it comes before reading the clock.
         self.log("train/tokens_per_second", float(target_tokens) / (time.perf_counter() - self._update_began))
 
-    def decode(self, examples: list[Example]) -> list[Decoded]:
-        """Decode under a tight length limit, since a half-trained model often never stops."""
-        check_examples(examples)
-        engine = self.engine()
-        positions = min(self.max_positions, engine.verifier.architecture.max_positions)
-        examples = [example._replace(source=cut(example.source, positions)) for example in examples]
-        with torch.compiler.set_stance("force_eager") if self._compile else nullcontext():
-            requests = engine.generate([one.source for one in examples], engine.settings(self.settings()), margin=10)
-        outputs = (self.tokenizer.decode(request.tokens) for request in requests)
-        return list(map(Decoded, examples, outputs, requests))
-
-    def validation_step(self, examples: list[Example], batch_idx: int = 0) -> None:
-        self._decoded += self.decode(examples)
-
-    def test_step(self, examples: list[Example], batch_idx: int = 0) -> None:
-        self._decoded += self.decode(examples)
-
-    def predict_step(self, examples: list[Example], batch_idx: int = 0) -> list[str]:
-        return [one.output for one in self.decode(examples)]
-
-    def on_validation_epoch_end(self) -> None:
-        self.latest_scores = self._score("valid", self.trainer.val_dataloaders)
-
-    def on_test_epoch_end(self) -> None:
-        self._score("test", self.trainer.test_dataloaders)
-
-    def _score(self, split: str, loader: Any) -> dict[str, float]:
-        """Shares differ in size, so whole outputs are gathered and scored together, never each rank's score."""
-        ranks = Ranks.from_trainer(self.trainer)
-        decoded, self._decoded = gather_once(ranks, self._decoded, loader), []
-        scores = {f"{split}/{name}": score for name, score in ranks.once(lambda: self.scores(decoded)).items()}
-        for name, score in scores.items():
-            self.log(name, score, prog_bar=name == f"{split}/{self.criterion}", batch_size=1)
-        if self.validation.samples and ranks.first and not self.trainer.sanity_checking:
-            columns, shown = ["source", "output", "reference"], decoded[: self.validation.samples]
-            rows = [[self.tokenizer.decode(example.source), output, example.reference] for example, output, _ in shown]
-            Loggers(self.loggers).log_table(f"{split}/samples", columns, rows, step=self.global_step)
-            self.latest_samples = [dict(zip(columns, row, strict=True)) for row in rows]
-        return scores
-
     def save_pretrained(self, folder: str | Path, provenance: Options = None, overwrite: bool = False) -> None:
         """Write the model's folder for `specdec.load`. It replaces an earlier one; anything else needs `overwrite`."""
         folder = Path(folder).expanduser().resolve()
-        taken = folder.is_file() or (folder.is_dir() and any(folder.iterdir()))
-        if taken and not overwrite and model_type(folder) != MODEL_TYPE:
-            raise SpecDecError(f"{folder} exists, and is not a model of specdec's. Choose a new folder.")
+        if self.global_rank == 0 and not overwrite and (others := _other_files(folder)):
+            raise SpecDecError(f"{others[0]} is not a part of a model of specdec's, and would be lost. Save elsewhere.")
         if self.global_rank == 0:
             write_folder(folder, self.network, self.generation, self.tokenizer.files, self._provenance(provenance))
 
@@ -254,6 +193,14 @@ class Seq2SeqModule(Clipping):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.latest_scores = checkpoint.get("scores", {})
         self._scheduled_steps = checkpoint.get("total_steps")
+
+
+def _other_files(folder: Path) -> list[Path]:
+    """What is at `folder`, but for a model that specdec has written there."""
+    if not folder.is_dir():
+        return [folder] if folder.exists() else []
+    ours = read_json(folder / "config.json").get("checksums") if model_type(folder) == MODEL_TYPE else None
+    return sorted(file for file in folder.iterdir() if not ours or file.name not in (*ours, "config.json"))
 
 
 class SaveSamples(Callback):

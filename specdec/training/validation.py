@@ -1,13 +1,23 @@
-"""The decoded examples of a validation or a test, brought together from all ranks with none counted twice."""
+"""Validating and testing by really decoding, with the examples of all ranks scored together and none twice."""
 
+from collections.abc import Mapping
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
+import torch
+from lightning import LightningModule
 from torch.utils.data import DistributedSampler
 
 from specdec.cluster.ranks import Ranks
+from specdec.config.training import ValidationConfig
 from specdec.data.datamodule import Example
+from specdec.data.prepared import cut
+from specdec.data.tokenizers import Tokenizer
+from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
+from specdec.models.io.checkpoint import Network
+from specdec.tracking import Loggers
 
 
 class Decoded(NamedTuple):
@@ -16,7 +26,82 @@ class Decoded(NamedTuple):
     request: Request
 
 
-def check_examples(batch: Any) -> None:
+class Validating(LightningModule):
+    """The half of a module that decodes. A subclass says with what, and how the outputs score."""
+
+    criterion: str  # the validation score by which checkpoints are ranked; higher is better
+    network: Network
+    tokenizer: Tokenizer
+    validation: ValidationConfig
+    compiled: bool | Mapping[str, Any]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.latest_scores: dict[str, float] = {}
+        self.latest_samples: list[dict[str, str]] = []
+        self._decoded: list[Decoded] = []
+
+    def engine(self) -> Engine:
+        """What decodes the validation examples."""
+        raise NotImplementedError
+
+    def settings(self) -> dict[str, Any]:
+        """How it decodes them, as `generate` is told."""
+        raise NotImplementedError
+
+    def scores(self, decoded: list[Decoded]) -> dict[str, float]:
+        raise NotImplementedError
+
+    @property
+    def max_positions(self) -> int:
+        return self.network.architecture.max_positions
+
+    def decode(self, examples: list[Example]) -> list[Decoded]:
+        """Decode under a tight length limit, since a half-trained model often never stops."""
+        _check_examples(examples)
+        engine = self.engine()
+        positions = min(self.max_positions, engine.verifier.architecture.max_positions)
+        examples = [example._replace(source=cut(example.source, positions)) for example in examples]
+        with ExitStack() as modes:
+            modes.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(torch.float32)  # which the engine counts on, and precision="bf16-true" changes
+            if self.compiled:
+                modes.enter_context(torch.compiler.set_stance("force_eager"))
+            requests = engine.generate([one.source for one in examples], engine.settings(self.settings()), margin=10)
+        outputs = (self.tokenizer.decode(request.tokens) for request in requests)
+        return list(map(Decoded, examples, outputs, requests))
+
+    def validation_step(self, examples: list[Example], batch_idx: int = 0) -> None:
+        self._decoded += self.decode(examples)
+
+    def test_step(self, examples: list[Example], batch_idx: int = 0) -> None:
+        self._decoded += self.decode(examples)
+
+    def predict_step(self, examples: list[Example], batch_idx: int = 0) -> list[str]:
+        return [one.output for one in self.decode(examples)]
+
+    def on_validation_epoch_end(self) -> None:
+        self.latest_scores = self._score("valid", self.trainer.val_dataloaders)
+
+    def on_test_epoch_end(self) -> None:
+        self._score("test", self.trainer.test_dataloaders)
+
+    def _score(self, split: str, loader: Any) -> dict[str, float]:
+        """Shares differ in size, so whole outputs are gathered and scored together, never each rank's score."""
+        ranks = Ranks.from_trainer(self.trainer)
+        decoded, self._decoded = _gather_once(ranks, self._decoded, loader), []
+        scores = {f"{split}/{name}": score for name, score in ranks.once(lambda: self.scores(decoded)).items()}
+        for name, score in scores.items():
+            self.log(name, score, prog_bar=name == f"{split}/{self.criterion}", batch_size=1)
+        if self.validation.samples and ranks.first and not self.trainer.sanity_checking:
+            columns, shown = ["source", "output", "reference"], decoded[: self.validation.samples]
+            rows = [[self.tokenizer.decode(example.source), output, example.reference] for example, output, _ in shown]
+            Loggers(self.loggers).log_table(f"{split}/samples", columns, rows, step=self.global_step)
+            self.latest_samples = [dict(zip(columns, row, strict=True)) for row in rows]
+        return scores
+
+
+def _check_examples(batch: Any) -> None:
     if not (isinstance(batch, list | tuple) and all(isinstance(example, Example) for example in batch)):
         raise SpecDecError(
             "A validation or test batch must be a list of specdec.data.datamodule.Example. "
@@ -24,7 +109,7 @@ def check_examples(batch: Any) -> None:
         )
 
 
-def gather_once(ranks: Ranks, own: list[Decoded], loader: Any) -> list[Decoded]:
+def _gather_once(ranks: Ranks, own: list[Decoded], loader: Any) -> list[Decoded]:
     """What every rank has decoded from its `loader`, on every rank."""
     sampler = getattr(loader, "sampler", None)
     if isinstance(sampler, DistributedSampler):  # it ends the shorter shares with examples that other ranks have

@@ -122,6 +122,15 @@ def test_lightnings_own_checkpoints_resume_exactly(verifier, tmp_path):
     same_weights(resumed, whole)
 
 
+@pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)])
+def test_weights_of_another_width_train_validate_and_save(verifier, tmp_path, precision, dtype):
+    module = DrafterModule(verifier)
+    trainer(max_steps=1, val_check_interval=1, precision=precision).fit(module, corpus())
+    module.save_pretrained(tmp_path)
+    assert module.network.embedding.dtype == dtype and module.latest_scores["valid/tokens_per_round"] >= 1
+    assert specdec.load(verifier, tmp_path).generate(["a b"], block_size=3)[0].drafted
+
+
 def test_compiled_layers_train_as_plain_ones_and_validation_is_not_compiled(verifier):
     graphs = []
 
@@ -176,10 +185,14 @@ def test_mistakes_are_named_and_cost_no_file(verifier, tmp_path):
     module = DrafterModule(verifier)
     with pytest.raises(SpecDecError, match="another vocabulary"):
         trainer(max_steps=1).fit(module, corpus(tokenizer=corpus(vocab_size=60).vocabulary()))
-    (tmp_path / "notes.txt").write_text("mine")
-    with pytest.raises(SpecDecError, match="not a model"):
+    with pytest.raises(SpecDecError, match="ModelCheckpoint"):
+        DrafterModule(verifier, validation={"keep_best": 2})
+    for _ in range(2):
         module.save_pretrained(tmp_path)
-    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(SpecDecError, match=r"notes\.txt is not a part"):
+        module.save_pretrained(tmp_path)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
 def test_the_notebook_example_trains_saves_and_decodes(tmp_path, monkeypatch, capsys):

@@ -12,8 +12,9 @@ from specdec.errors import SpecDecError
 from specdec.storage.cache import cache_root, cached, digest
 from specdec.storage.files import replacing, write_text
 from tests.commands import on_pair, pair
+from tests.forks import Forked
 from tests.promises import samples
-from tests.runs import ROOT, checkpoint, run
+from tests.runs import ROOT, checkpoint, ended, run
 
 
 def test_a_folder_that_cannot_be_finished_leaves_the_old_one_and_is_called_by_its_name(tmp_path, monkeypatch):
@@ -37,12 +38,18 @@ def test_the_cache_clears_what_a_kill_left_of_the_same_folder_alone():
     assert other.exists() and not own.exists()
 
 
-def program(folder, *arguments, largest_file=resource.RLIM_INFINITY, stdout=subprocess.PIPE):
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-
-    command = [sys.executable, "-B", ROOT / "run.py", *arguments]
-    return subprocess.run(command, cwd=folder, preexec_fn=limit, stdout=stdout, stderr=subprocess.PIPE, text=True)
+def program(folder, *arguments, largest_file=resource.RLIM_INFINITY, stdout=None):
+    """The command line in a process of its own, whose files, and those of its jobs, may be no larger than this."""
+    code = f"""
+import resource, runpy, subprocess, sys
+from specdec.cli.sweeps import process
+process.Popen, sys.dont_write_bytecode = subprocess.Popen, True  # a job from the fork server would have no limit
+resource.setrlimit(resource.RLIMIT_FSIZE, ({largest_file}, {largest_file}))
+sys.argv = {[str(word) for word in (ROOT / "run.py", *arguments)]!r}
+runpy.run_path(sys.argv[0], run_name="__main__")"""
+    with Forked(["python", "-c", code], stdout=stdout, stderr=subprocess.PIPE, cwd=folder) as child:
+        status, errors = ended(child)
+    return subprocess.CompletedProcess(arguments, status, stderr=errors)
 
 
 def assert_plain(done, message):

@@ -22,7 +22,7 @@ SIDE_FILES = (  # a model has some of these
     *("vocab.json", "target_vocab.json", "merges.txt"),
     *("dictionary.json", "dict.txt", "bpe.codes", "encoder.json", "vocab.bpe"),
 )
-_CONFIGS = ("config.json", lora.CONFIG)
+CONFIGS = ("config.json", lora.CONFIG)  # a model's folder has one or both
 _TIMEOUT = 3  # seconds to wait for the Hub when the cache could do without it
 
 
@@ -34,7 +34,7 @@ def download(name: str, revision: str | None = None) -> Path:
             return cached
         # One request fails at once, where a download would keep trying.
         if cached:
-            url = hub.hf_hub_url(name, first_present(cached, _CONFIGS).name, revision=revision)
+            url = hub.hf_hub_url(name, first_present(cached, CONFIGS).name, revision=revision)
             hub.get_hf_file_metadata(url, timeout=_TIMEOUT)
         else:
             with suppress(hub.errors.HfHubHTTPError):  # the download waits out a rate limit, and reports the rest
@@ -52,7 +52,7 @@ def download(name: str, revision: str | None = None) -> Path:
 
 
 def _download(name: str, revision: str | None) -> Path:
-    config = _fetch(name, revision, _CONFIGS)
+    config = _fetch(name, revision, CONFIGS)
     if config is None:
         raise ValueError(f"HTTP 404: revision {revision or 'main'} has no config.json")
     folder, commit = config.parent, config.parent.name
@@ -85,7 +85,7 @@ def _fetch(name: str, revision: str | None, files: Iterable[str]) -> Path | None
 
 def _cached(name: str, revision: str | None) -> Path | None:
     """The model's folder, if the cache holds its config and all its weights."""
-    configs = (hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
+    configs = (hub.try_to_load_from_cache(name, file, revision=revision) for file in CONFIGS)
     folder = next((Path(config).parent for config in configs if isinstance(config, str)), None)
     return folder if folder and all((folder / file).exists() for file in shards(folder)) else None
 

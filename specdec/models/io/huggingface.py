@@ -42,12 +42,8 @@ FAMILIES: dict[str, Callable[[dict[str, Any], dict[str, Tensor]], tuple[Architec
     "gpt2": gpt2.convert,
     "whisper": whisper.convert,
 }
-WEIGHT_FILES = (  # in order of preference
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+_WHOLE_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference; each may be an index of shards
+WEIGHT_FILES = tuple(name + suffix for name in _WHOLE_FILES for suffix in ("", ".index.json"))
 
 # Generation options that would change the output and that we do not implement, with the value that turns each off.
 _OFF_AT_0 = (
@@ -58,6 +54,7 @@ _OFF_AT_0 = (
 _OFF_AT_1 = ("encoder_repetition_penalty", "guidance_scale", "num_beam_groups")
 _UNSUPPORTED = dict.fromkeys(_OFF_AT_0, 0) | dict.fromkeys(_OFF_AT_1, 1)
 _UNSUPPORTED_WITH_PROMPTS = {"min_length": 0, "forced_bos_token_id": None}
+_STARTS = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
 # Tensors that no output depends on: constants that old releases saved, and the heads of other tasks.
 _REDUNDANT = (
     r"final_logits_bias|.*\.(version|_float_tensor|embed_positions\.weights|attn\.(masked_)?bias)"
@@ -112,7 +109,6 @@ def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_file
     if (base / lora.CONFIG).exists():
         raise SpecDecError(f"{base} is an adapter, which gives no layout to write. Use export.format=specdec.")
     config, original = read_json(base / "config.json"), _read_shards(base)
-    check_config(config, base)
     architecture, take = convert_weights(base, config, original)
     if isinstance(architecture, SpeechArchitecture):
         raise SpecDecError(NOT_TEXT)
@@ -169,13 +165,11 @@ def _generation(options: dict[str, Any], tokens: dict[str, Any], prompted: bool)
     for bound in ("max", "min"):
         if options.get(f"{bound}_length") and not prompted:  # these count the start token
             defaults.setdefault(f"{bound}_new_tokens", options[f"{bound}_length"] - 1)
-    starts = [tokens[key] for key in ("decoder_start_token_id", "bos_token_id", "pad_token_id") if key in tokens]
-    if not starts:
-        raise KeyError("decoder_start_token_id")
+    start = next((key for key in _STARTS if key in tokens), _STARTS[0])
     eos = _as_list(tokens.get("eos_token_id", []))
     banned = [words for words in options.get("bad_words_ids", []) if len(words) > 1 or words[0] not in eos]
     return GenerationConfig(
-        start=starts[0],
+        start=tokens[start],
         eos=eos,
         forced_first=options.get("forced_bos_token_id"),
         forced_last=_as_list(options.get("forced_eos_token_id", [])),

@@ -1,6 +1,5 @@
 """From a model's name to its files: a folder, a fairseq file, or a name on the Hugging Face Hub."""
 
-import os
 import re
 from pathlib import Path
 
@@ -42,17 +41,13 @@ def _on_disk(path: Path) -> Path | None:
         return as_folder(path) if path.suffix == ".ckpt" else path
     if not path.is_dir():
         return None
-    if not _is_model_folder(path):
-        inside = [one for one in path.glob("[!.]*") if _is_model_folder(one)]
+    if not any((path / name).is_file() for name in hub.CONFIGS):
+        inside = list({file.parent for name in hub.CONFIGS for file in path.glob(f"[!.]*/{name}")})
         inside.sort(key=lambda one: (len(one.name), one), reverse=True)  # checkpoint-1000 before checkpoint-500
         near = [*inside, *path.glob("last.ckpt"), *sorted(path.glob("*.pt"))]
         hint = f"Did you mean {' or '.join(map(str, near[:3]))}?" if near else "Check the path."
         raise SpecDecError(f"{path} has no config.json, so it is not a model folder. {hint}")
     return path
-
-
-def _is_model_folder(path: Path) -> bool:
-    return any(os.path.isfile(path / name) for name in ("config.json", lora.CONFIG))  # noqa: PTH113 (never raises)
 
 
 def locate_base(folder: Path) -> Path:

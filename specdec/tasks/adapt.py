@@ -32,6 +32,7 @@ from specdec.tracking import Loggers
 from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
 from specdec.training.collecting import collect_states
 from specdec.training.fitting import check_trainer, fit, seconds_in
+from specdec.training.networks import require_text
 from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, claim
 
 log = logging.getLogger(__name__)
@@ -152,6 +153,7 @@ def _sources(lines: Iterable[str], file: Path, held_out: int, seed: int) -> tupl
 def _generate(config: Config, texts: list[str], folder: Path, seconds: float) -> StateStore:
     # These states only teach the drafter, so the verifier may run as loosely as a drafter does.
     decoder = load(inputs.verifier_path(config), device=config.device, precision=inputs.drafter_precision(config))
+    require_text(decoder.engine.verifier, config.verifier.path or "")
     store = StateStore(folder, decoder.engine.verifier.architecture.width)
     settings = decoder.settings(_decoding(config, decoder) | {"block_size": 0, "batch_size": None})
     if not store.summary.finished:

@@ -13,6 +13,7 @@ from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.io.checkpoint import Checkpoint, Network, assemble, build
 from specdec.models.io.locating import locate
+from specdec.models.speech import SpeechTransformer
 
 _ADJUSTABLE = ("dropout", "embedding_dropout")  # in a trained network
 
@@ -20,6 +21,7 @@ _ADJUSTABLE = ("dropout", "embedding_dropout")  # in a trained network
 def read_trainable(name: str | Path, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer]:
     """A verifier that training can use, with `tokenizer` or else its own."""
     network, (checkpoint, own) = read_verifier(name)
+    require_text(network, name)
     if network.architecture.prompted:
         raise SpecDecError(f"{name} has no encoder, which task=train needs. Use experiment=adapt.")
     if checkpoint.generation.language_field:
@@ -28,6 +30,11 @@ def read_trainable(name: str | Path, tokenizer: Tokenizer | None) -> tuple[Check
             "Use a model for one direction."
         )
     return checkpoint, tokenizer or own or tokenizer_of(name)
+
+
+def require_text(verifier: Network, name: str | Path) -> None:
+    if isinstance(verifier, SpeechTransformer):
+        raise SpecDecError(f"{name} reads audio, and specdec trains on text. Draft for it with a smaller Whisper.")
 
 
 def tokenizer_of(model: str | Path) -> Tokenizer:

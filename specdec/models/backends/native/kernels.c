@@ -1,8 +1,15 @@
 /* The entry points: one linear layer, and a whole stack. `stack.py` mirrors these structures. */
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #include "attention.h"
+#include "flash.h"
 #include "linear.h"
+
+/* The keys from which flash_attend is the quicker: with as many queries, and with the few of a decoder's pass.
+ * The choice rests on a row's own keys alone, so that its block and its batch cannot change a result. */
+#define FLASH_SELF 32
+#define FLASH_CROSS 1025
 
 enum { RELU, GELU, GELU_TANH, SILU };
 
@@ -88,8 +95,9 @@ static void self_attention(const Stack *stack, const Pass *pass, const Scratch *
         Head head = {keys, values, stride, stack->causal ? start + tokens : pass->lengths[row], size, stack->causal,
                      start, stack->relative ? stack->relative + index * (2 * stack->reach + 1) : NULL, stack->reach,
                      stack->attention_scale};
-        attend(&head, queries, 3 * inner, tokens, scratch->mixed + row * tokens * inner + index * size, inner,
-               scratch->scores);
+        int flash = !head.causal && !head.relative && head.length >= FLASH_SELF;
+        (flash ? flash_attend : attend)(&head, queries, 3 * inner, tokens,
+                                        scratch->mixed + row * tokens * inner + index * size, inner, scratch->scores);
     }
 }
 
@@ -104,7 +112,8 @@ static void cross_attention(const Stack *stack, const Pass *pass, const Scratch 
                      .scale = stack->attention_scale};
         int64_t queries = (pass->first_rows[source + 1] - pass->first_rows[source]) * pass->tokens;
         int64_t first = pass->first_rows[source] * pass->tokens * inner + index * size;
-        attend(&head, scratch->projected + first, inner, queries, scratch->mixed + first, inner, scratch->scores);
+        (head.length >= FLASH_CROSS ? flash_attend : attend)(&head, scratch->projected + first, inner, queries,
+                                                             scratch->mixed + first, inner, scratch->scores);
     }
 }
 
@@ -150,6 +159,12 @@ static float *take(float **rest, int64_t count) {
     return start;
 }
 
+/* Large blocks come fresh from the system, and faulting in their small pages takes as long as a layer's arithmetic. */
+static void use_huge_pages(float *memory, int64_t count) {
+    int64_t huge = 2 << 20, start = round_up((intptr_t)memory, huge), end = (intptr_t)(memory + count) / huge * huge;
+    if (end - start >= 4 * huge) madvise((void *)start, end - start, MADV_HUGEPAGE);
+}
+
 int64_t specdec_panel(void) { return PANEL; }
 
 /* Both return 0, or 1 when out of memory. Scratch belongs to the call, so that threads can share a model. */
@@ -157,6 +172,7 @@ int specdec_linear(const Linear *layer, const float *x, int64_t rows, float *out
     int64_t words = rows * staged_stride(steps_of(layer));
     float *memory = aligned_alloc(64, (words + round_up(rows, 16)) * sizeof(float));
     if (!memory) return 1;
+    use_huge_pages(out, rows * layer->outputs);
     Staged staged = {memory, memory + words};
 #pragma omp parallel num_threads(threads)
     {
@@ -173,10 +189,12 @@ int specdec_stack(const Stack *stack, const Pass *pass) {
     for (int64_t part = 0; part < 2 + stack->cross; part++)
         if (stack->sublayers[part].input.outputs > widest) widest = stack->sublayers[part].input.outputs;
     int64_t words = count * staged_stride(widest), scores = GROUP * scores_stride(pass->most_keys);
+    if (scores < flash_scratch(stack->head_size)) scores = flash_scratch(stack->head_size);
     int64_t keys = 2 * pass->tokens * stack->head_size, own = round_up(widest + scores + keys + 3 * 16, 16);
     int64_t shared = round_up(words + count * (1 + widest + inner) + 4 * 16, 16);
     float *memory = aligned_alloc(64, (shared + pass->threads * own) * sizeof(float));
     if (!memory) return 1;
+    use_huge_pages(memory, shared);
 #pragma omp parallel num_threads(pass->threads)
     {
         Scratch scratch;

@@ -150,6 +150,9 @@ static void multiply(const Linear *layer, Staged staged, int64_t rows, float *ou
                 int64_t first = rows * (block + n) / tiles, height = rows * (block + n + 1) / tiles - first;
                 tile.ahead = tile.panel + (count == 1 ? AHEAD : panel_bytes + panel_bytes * n / count);
                 tile.words = staged.words + first * stride;
+                /* The outputs lie a row apart, and are fetched while their sums are made. */
+                for (int64_t row = first; count > 1 && row < first + height; row++)
+                    __builtin_prefetch(out + row * layer->outputs + panel * PANEL, 1);
                 tile_kernels[layer->format * 12 + height - 1](&tile);
                 write_tile(layer, &tile, staged.scales + first, height, panel * PANEL, out + first * layer->outputs,
                            accumulate);

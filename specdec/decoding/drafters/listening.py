@@ -1,10 +1,15 @@
 """Drafting for Whisper with a smaller Whisper, or with one that has the same encoder and a shallow decoder."""
 
+import torch
+from torch import Tensor
+
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.request import Request
 from specdec.decoding.runner import ModelRunner
 from specdec.models.kv_cache import KVCache
 from specdec.models.speech import SpeechTransformer, Window
+
+_SILENCE = 100  # positions, or 2 seconds
 
 
 class ListeningDrafter(AutoregressiveDrafter):
@@ -22,5 +27,9 @@ class ListeningDrafter(AutoregressiveDrafter):
             return network.remember([window.encoded for window in windows if window.encoded is not None])
         return network.remember([network.encode_frames(self._frames(window)) for window in windows])
 
-    def _frames(self, window: Window):  # noqa
-        return window.spectrogram(self.network.architecture.mel_bands)
+    def _frames(self, window: Window) -> Tensor:
+        """Those that hold audio, and a little of the silence after them, by which a drafter knows where to stop."""
+        architecture = self.network.architecture
+        frames = window.spectrogram(architecture.mel_bands)
+        heard = int((torch.arange(len(frames), device=frames.device) * (frames != frames[-1]).any(1)).max()) // 2
+        return frames[: 2 * min(heard + _SILENCE, architecture.audio_positions)]

@@ -38,8 +38,13 @@ def split_drafter(drafter: DrafterName) -> tuple[str | Path | None, bool]:
     return drafter, False
 
 
-def read_drafter(drafter: DrafterName, verifier: Pretrained, for_inference: Callable[[Any], Any]) -> Drafter | None:
-    """`verifier` must not be packed yet. `for_inference` makes a drafter's network fast."""
+def read_drafter(
+    drafter: DrafterName, verifier: Pretrained, for_inference: Callable[[Any], Any], slack: int = 0
+) -> Drafter | None:
+    """`verifier` must not be packed yet. `for_inference` makes a drafter's network fast.
+
+    slack: the tokens by which two vocabularies may differ in size, where there are no tokenizers to compare.
+    """
     if hasattr(drafter, "draft"):
         if isinstance(drafter, type):
             raise SpecDecError(f"The drafter is the class {drafter.__name__}. Pass an object: {drafter.__name__}().")
@@ -55,20 +60,26 @@ def read_drafter(drafter: DrafterName, verifier: Pretrained, for_inference: Call
         raise SpecDecError('This model has separate source and target vocabularies, so "copy" cannot draft for it.')
     if name is None:
         return CopyDrafter() if copies else None
-    model = _model_drafter(name, verifier, for_inference)
+    model = _model_drafter(name, verifier, for_inference, slack)
     return CombinedDrafter(model) if copies else model
 
 
-def _model_drafter(name: str | Path, verifier: Pretrained, for_inference: Callable[[Any], Any]) -> Drafter:
+def _model_drafter(name: str | Path, verifier: Pretrained, for_inference: Callable[[Any], Any], slack: int) -> Drafter:
     path, network = locate(name), verifier.checkpoint.network
     assert isinstance(network, Transformer)
     if holds_state_drafter(path):
         reader = for_inference(read_state_drafter(path, network))
         return StateDrafter(reader, network) if isinstance(reader, StateStepper) else HeadsDrafter(reader)
-    small = read_model(path, needs_dictionary=False)
-    if SpeechTransformer in (type(network), type(small.checkpoint.network)):
+    return paired(read_model(path, needs_dictionary=False), verifier, name, for_inference, slack)
+
+
+def paired(
+    small: Pretrained, verifier: Pretrained, name: str | Path, for_inference: Callable[[Any], Any], slack: int
+) -> Drafter:
+    """A model that has been read, as the drafter of `verifier`."""
+    if SpeechTransformer in (type(verifier.checkpoint.network), type(small.checkpoint.network)):
         return ListeningDrafter(for_inference(fitted(small, verifier, name)))
-    check_pair(verifier, small, name)
+    check_pair(verifier, small, name, slack)
     return drafter_for(for_inference(small.checkpoint.network))
 
 
@@ -76,8 +87,8 @@ def drafter_for(network: Network) -> AutoregressiveDrafter | BlockDrafter:
     return AutoregressiveDrafter(network) if isinstance(network, Transformer) else BlockDrafter(network)
 
 
-def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path) -> None:
-    if mismatch := _vocabulary_mismatch(drafter, verifier):
+def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path, slack: int = 0) -> None:
+    if mismatch := _vocabulary_mismatch(drafter, verifier, slack=slack):
         raise SpecDecError(
             f"The drafter {name} has another vocabulary than the verifier: {mismatch}. "
             'Use a drafter that was made for this vocabulary, or "copy".'
@@ -86,11 +97,11 @@ def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path) -> N
         raise SpecDecError(f'Only one of the verifier and {name} has an encoder. Use two of a kind, or "copy".')
 
 
-def _vocabulary_mismatch(*models: Pretrained) -> str | None:
+def _vocabulary_mismatch(*models: Pretrained, slack: int) -> str | None:
     vocabularies = [tokenizer.vocabulary() for _, tokenizer in models if tokenizer is not None]
     if len(vocabularies) < 2:  # then the sizes are all that there is to compare
         first, second = (checkpoint.network.architecture.vocab_size for checkpoint, _ in models)
-        return None if first == second else f"{first:,} tokens against {second:,}"
+        return None if abs(first - second) <= slack else f"{first:,} tokens against {second:,}"
     # One may have tokens added after the other's last; all the ids that both use must mean the same.
     smaller, larger = sorted(vocabularies, key=len)
     differing = sum(larger.get(token) != index for token, index in smaller.items())

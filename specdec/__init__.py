@@ -7,14 +7,16 @@ from specdec.errors import QueueFullError, SpecDecError
 from specdec.moved import MovedModules
 
 if TYPE_CHECKING:
-    from specdec.api.public import Decoder, Draft, Drafter, Generation, LogitsProcessor, Rule, load
+    from specdec.api.public import Block, Decoder, Draft, Drafter, Generation, History, LogitsProcessor, Rule, load
 
 __version__ = "1.0.0"
 __all__ = [
+    "Block",
     "Decoder",
     "Draft",
     "Drafter",
     "Generation",
+    "History",
     "LogitsProcessor",
     "QueueFullError",
     "Rule",

@@ -1,7 +1,7 @@
 """Tiny random models of odd shapes, and the oracles that tests hold specdec against."""
 
 import random
-from unittest import mock
+from contextlib import nullcontext
 
 import torch
 import transformers
@@ -123,7 +123,7 @@ def request(source, tokens=(), **settings):
 
 def on_device(wanted=True):
     """Within this, the CPU is treated as a device that is slow to read from."""
-    return mock.patch.object(devices, "HOSTS", set() if wanted else {"cpu"})
+    return devices.as_device() if wanted else nullcontext()
 
 
 def sources(count, seed=0, longest=14, vocab=VOCAB):

@@ -3,7 +3,7 @@
 from specdec.api.decoder import Decoder, load
 from specdec.api.results import Generation
 from specdec.decoding.drafters.base import Draft, Drafter
-from specdec.decoding.logits_processors import LogitsProcessor
-from specdec.decoding.rules.base import Rule
+from specdec.decoding.logits_processors import History, LogitsProcessor
+from specdec.decoding.rules.base import Block, Rule
 
-__all__ = ["Decoder", "Draft", "Drafter", "Generation", "LogitsProcessor", "Rule", "load"]
+__all__ = ["Block", "Decoder", "Draft", "Drafter", "Generation", "History", "LogitsProcessor", "Rule", "load"]

@@ -3,8 +3,10 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,13 +18,15 @@ from specdec.decoding.draft_length.auto import AutoDraftLength
 from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.drafters.base import Draft, Drafter
 from specdec.decoding.failures import out_of_memory, run_isolated
-from specdec.decoding.groups import Group, group_by_policy
+from specdec.decoding.graphed import GraphedRounds, defer, widths
+from specdec.decoding.groups import Outcomes, group_by_policy
 from specdec.decoding.loop import SharedLoop
 from specdec.decoding.policy import Policy
-from specdec.decoding.request import Request, Verdict
+from specdec.decoding.request import Request
 from specdec.decoding.runner import CACHE_BYTES, ModelRunner
 from specdec.decoding.scheduler import Call, Scheduler
 from specdec.decoding.settings import Settings
+from specdec.decoding.warming import stand_ins
 from specdec.errors import SpecDecError
 from specdec.models.backends.threads import renew_after_fork, thread_count
 from specdec.models.devices import full_precision, total_memory, upload
@@ -48,6 +52,7 @@ class Engine:
         self.verifier, self.generation, self.drafter = verifier, generation, drafter
         self.threads, self.max_queued = threads, max_queued
         self.runner, self.cost = ModelRunner(verifier), PassCost.of(verifier)
+        self.graphed = verifier.graphs and GraphedRounds(verifier.graphs, self.runner)
         self._auto: dict[tuple[int, bool], AutoDraftLength] = {}  # by drafter, and by whether it samples
         self._suspects: list[Request] = []  # those that the round is at work on, should it fail
         self._said: set[str] = set()
@@ -72,7 +77,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Run one round, and return the requests that moved. One that failed has its `error`."""
-        with self._stepping, thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
+        with self._computing():
             batch = self.scheduler.schedule()
             if batch:
                 run_isolated(self._round, batch, self._recover)
@@ -84,22 +89,21 @@ class Engine:
         requests = self._prefill(requests)
         if not requests:
             return
-        draft, auto = self._draft(requests)
-        logits = self._score(requests, draft)  # (rows, block + 1, vocab)
-        verdicts, searches = dict[Request, Verdict](), []
-        for group in group_by_policy(requests):
-            self._suspects = group.requests
-            if group.requests[0].beams is None:
-                verdicts |= dict(zip(group.requests, group.verify(group.select(logits), draft), strict=True))
-            else:
-                searches.append((group, group.search(group.select(logits[:, :1]))))
-        self._suspects = requests
-        for request, verdict in verdicts.items():
-            request.advance(verdict)
-        for group, found in searches:
-            self._fork(group, found)
+        groups = group_by_policy(requests)
+        graphed = self.graphed if self.graphed and self.graphed.covers(groups) else None
+        draft, auto = self._draft(requests, deferred=graphed is not None)
+        if graphed:  # all that follows, and the drafter's network too, in one launch
+            width = next(width for width in widths(requests, self.drafter) if width >= draft.width)
+            outcomes, hidden = graphed.run(groups[0], draft, self._rollback(requests), width)
+        else:
+            hidden = self._score(requests, draft)
+            logits, outcomes = self.verifier.logits(hidden), {}  # (rows, block + 1, vocab)
+            for group in groups:
+                self._suspects = group.requests
+                outcomes |= group.verify(logits, draft)
+        self._advance(requests, outcomes, hidden)
         if auto is not None:
-            auto.learn(verdicts)
+            auto.learn(outcomes)
 
     def _prefill(self, requests: list[Request]) -> list[Request]:
         """Bring new requests into the KV cache. Returns those with something to write: the rest only score."""
@@ -117,46 +121,57 @@ class Engine:
             self.runner.assign(writing)
         return writing
 
-    def _draft(self, requests: list[Request]) -> tuple[Draft, AutoDraftLength | None]:
+    def _draft(self, requests: list[Request], deferred: bool) -> tuple[Draft, AutoDraftLength | None]:
         """A block for each row, and what chose their lengths if the requests left that open."""
         drafter, auto, rows = self.drafter, None, sum(request.settings.num_beams for request in requests)
         drafting = self._suspects = [request for request in requests if request.block_size != 0]
         draft = None
         if drafter is not None and drafting:
+            propose = partial(defer, drafter) if deferred else drafter.draft
             # Beside a fixed block the pass is that wide anyway, so the others fill it.
             if widest := max(request.block_size or 0 for request in drafting):
                 sizes = [request.room(request.block_size or widest) for request in drafting]
-                draft = drafter.draft(drafting, sizes, None) if any(sizes) else None
+                draft = propose(drafting, sizes, None) if any(sizes) else None
             else:
                 auto = self._auto_length(drafter, any(request.policy.samples for request in drafting))
-                draft = auto.draft(drafting, rows)
+                draft = auto.draft(drafting, rows, propose)
         if draft is None:
             return Draft.empty(rows, self.verifier.device), auto
         if len(drafting) < rows:
             drafts = [request.block_size != 0 for request in requests for _ in range(request.settings.num_beams)]
             draft = draft.spread(drafts)
-        return draft.to(self.verifier.device), auto
+        return draft, auto
 
     def _score(self, requests: list[Request], draft: Draft) -> Tensor:
-        """The verifier's logits at each position of each block, and after it."""
-        self._suspects = requests
-        rows = [(request, output) for request in requests for output in request.outputs]
-        # The cache holds all of a row but its last token. This is the whole of rejecting the rest of a block.
-        self.runner.rollback([len(request.prompt) + len(output) - 1 for request, output in rows])
-        last = upload([(output or request.prompt)[-1:] for request, output in rows], self.verifier.device)
-        hidden = self.runner.forward(torch.cat([last, draft.tokens], dim=1) if draft.width else last)
-        for row, (request, output) in enumerate(rows):
-            if request.states is not None:
-                request.states.target[len(output) :] = hidden[row].unbind()
-        return self.verifier.logits(hidden)
+        """The verifier's one pass: its hidden states at each position of each block, and after it."""
+        last, block = self._rollback(requests), draft.to(self.verifier.device).tokens
+        return self.runner.forward(torch.cat([last, block], dim=1) if draft.width else last)
 
-    def _fork(self, group: Group, searches: list[Beams]) -> None:
-        count, rows, parents = group.requests[0].settings.num_beams, list[int](), []
-        for request, first, beams in zip(group.requests, group.rows[::count], searches, strict=True):
-            request.advance_beams(beams)
-            rows += range(first, first + len(beams.parents))
-            parents += [first + parent for parent in beams.parents]
-        self.runner.fork(rows, parents)
+    def _rollback(self, requests: list[Request]) -> Tensor:
+        """Cut each row's KV cache back to before its last token, which is all that rejecting takes. Returns those."""
+        self._suspects = requests
+        rows = [(request.prompt, output) for request in requests for output in request.outputs]
+        self.runner.rollback([len(prompt) + len(output) - 1 for prompt, output in rows])
+        return upload([(output or prompt)[-1:] for prompt, output in rows], self.verifier.device)
+
+    def _advance(self, requests: list[Request], outcomes: Outcomes, hidden: Tensor) -> None:
+        self._suspects, row, parents = requests, 0, dict[int, int]()
+        for request in requests:
+            outcome = outcomes[request]
+            if isinstance(outcome, Beams):
+                parents |= {row + beam: row + parent for beam, parent in enumerate(outcome.parents)}
+                request.advance_beams(outcome)
+            else:
+                if request.states is not None:
+                    request.states.target[len(request.tokens) :] = hidden[row].unbind()
+                request.advance(outcome)
+            row += request.policy.num_beams
+        self.runner.fork(parents)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with self._stepping, thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
+            yield
 
     def _recover(self) -> list[Request]:
         """After a round that did not end, which may have left a cache half written. Returns whom it was at work on."""
@@ -204,19 +219,7 @@ class Engine:
             for sample in range(settings.num_return_sequences if settings.do_sample else 1)
         ]
 
-    @property
-    def drafter_decodes_alone(self) -> bool:
-        from specdec.decoding.unverified import decodes_alone
-
-        return decodes_alone(self.drafter)
-
-    def generate(
-        self, sources: Sequence[list[int]], settings: Settings, verify: bool = True, margin: int = MARGIN
-    ) -> list[Request]:
-        if not verify:
-            from specdec.decoding.unverified import UnverifiedEngine
-
-            return UnverifiedEngine(self.verifier, self.generation, self.drafter).generate(sources, settings)
+    def generate(self, sources: Sequence[list[int]], settings: Settings, margin: int = MARGIN) -> list[Request]:
         return self.run(self.requests(sources, settings, margin=margin))
 
     def run(self, requests: list[Request], progress: Callable[[int], None] | None = None) -> list[Request]:
@@ -255,10 +258,26 @@ class Engine:
                 self.cost.seconds(1, 1)
                 self.drafter.seconds(1, 1)
 
+    def warm_up(self, sources: Sequence[list[int]], settings: Settings) -> None:
+        """On a GPU, capture every graph that decoding `sources` can need, so that no timing includes a capture."""
+        requests = self.requests(sources, settings)
+        if not (requests and self.graphed and self.graphed.covers(group_by_policy(requests))):
+            return
+        self.calibrate()
+        with self._computing():
+            for batch, draft, width in stand_ins(requests, self.drafter, self.scheduler.max_batch):
+                [group] = group_by_policy(self._prefill(batch))
+                self.graphed.run(group, draft, self._rollback(batch), width)
+            batch_size = min(len(requests), settings.batch_size or self.scheduler.max_batch)
+            for runner in self.graphed.runners:
+                runner.warm_up_encoder([len(request.source) for request in requests], batch_size)
+
     def clear(self) -> None:
         """Free the KV caches, which otherwise stay as large as the largest batch has made them."""
         with self._stepping:
             self.runner.clear()
+            if self.graphed:
+                self.graphed.clear()
             if self.drafter is not None:
                 self.drafter.clear()
 

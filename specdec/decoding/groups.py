@@ -1,18 +1,20 @@
-"""The requests of a batch that share a policy. Their logits are processed and judged together."""
+"""The requests of a batch that share a policy: from them to the tensors of `verification.py`, and back."""
 
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from specdec.decoding import verification
 from specdec.decoding.beam import Beams, Candidate
 from specdec.decoding.drafters.base import Draft
-from specdec.decoding.logits_processors import PADDING, History
+from specdec.decoding.logits_processors import PADDING
 from specdec.decoding.policy import Policy, check_ids
 from specdec.decoding.request import Request, Verdict, until_eos
 from specdec.decoding.rules.base import Block
-from specdec.errors import SpecDecError
-from specdec.models.devices import upload, upload_rows
+from specdec.models.devices import upload
+
+Outcomes = dict[Request, Verdict | Beams]
 
 
 @dataclass
@@ -21,109 +23,86 @@ class Group:
     requests: list[Request] = field(default_factory=list)
     rows: list[int] = field(default_factory=list)  # theirs in the batch
 
+    @property
+    def scored(self) -> bool:
+        return any(request.logprobs is not None for request in self.requests)
+
+    def verify(self, logits: Tensor, draft: Draft) -> Outcomes:
+        """What the round makes of each request, from the whole batch's (rows, block + 1, vocab) logits."""
+        sizes, device = [draft.sizes[row] for row in self.rows], logits.device
+        size, context, tokens = max(sizes), self.context(sizes, device), draft.tokens
+        if size < draft.width:
+            logits, tokens = logits[:, : size + 1], tokens[:, :size]
+        if self.policy.num_beams > 1:
+            return self.read(verification.search(self.policy, self.select(logits), context, self.scored), sizes, size)
+        probs = self.select(draft.probs[:, :size]) if self.policy.samples and draft.probs is not None else None
+        block = Block(
+            self.select(tokens), context.sizes, probs, self.uniforms([n + 1 for n in sizes], size + 1, device)
+        )
+        return self.read(
+            verification.verify(self.policy, self.select(logits), context, block, self.scored), sizes, size
+        )
+
     def select(self, batch: Tensor) -> Tensor:
         """This group's rows of a tensor."""
         return batch if len(self.rows) == batch.shape[0] else batch[upload(self.rows, batch.device)]
 
-    def process(self, logits: Tensor, drafted: Tensor, sizes: list[int]) -> Tensor:
-        """Apply the logits processors to (rows, positions, vocab). The last position follows all of `drafted`.
+    def context(self, sizes: list[int], device: torch.device, length: int = 0) -> verification.Context:
+        tokens = counts = scores = None
+        if self.policy.processors:
+            rows = [(request, output) for request in self.requests for output in request.outputs]
+            length = length or max(len(request.prompt) + len(output) for request, output in rows)
+            tokens = upload(
+                [[PADDING] * (length - len(r.prompt) - len(own)) + r.prompt + own for r, own in rows], device
+            )
+            counts = upload([(len(output), request.num_forced, request.limit) for request, output in rows], device)
+        if self.policy.num_beams > 1:
+            running = [beam for request in self.requests if request.beams for beam in request.beams.running]
+            scores = upload([[beam.score] for beam in running], device, torch.float32)
+        return verification.Context(upload(sizes, device), tokens, counts, scores)
 
-        A position past the size of its row's block is given the history of the block's end, which could occur.
-        """
-        if not self.policy.processors:
-            return logits
-        flat, history = logits.flatten(0, 1), self._history(drafted, sizes, logits.shape[1])
-        for processor in self.policy.processors:
-            shape, flat = flat.shape, processor(flat, history)
-            if not (isinstance(flat, Tensor) and flat.shape == shape and flat.is_floating_point()):
-                raise SpecDecError(f"The logits processor {processor!r:.60} must return logits like those it takes.")
-        return flat.float().reshape(logits.shape)
-
-    def verify(self, logits: Tensor, draft: Draft) -> list[Verdict]:
-        """Judge each block by the rule, from the verifier's (rows, size + 1, vocab) logits."""
-        sizes = [draft.sizes[row] for row in self.rows]
-        size, tokens, probs = max(sizes), self.select(draft.tokens), draft.probs
-        if size < draft.width:
-            logits, tokens = logits[:, : size + 1], tokens[:, :size]
-        logprobs = logits.log_softmax(-1) if self._scored else None
-        block = Block(tokens, upload(sizes, logits.device))
-        if self.policy.samples:
-            uniforms = self.uniforms([count + 1 for count in sizes], size + 1, logits.device)
-            block = block._replace(probs=None if probs is None else self.select(probs)[:, :size], uniforms=uniforms)
-        judged = self.policy.rule.verify(self.process(logits, tokens, sizes), block)
-        if self.requests[0].settings.rule is not None:
-            _check_judgement(judged, logits)
-
-        verdicts, eos = [], self.policy.eos
-        for count, values in zip(sizes, torch.cat([tokens, *judged], dim=1).tolist(), strict=True):  # the one read
-            drafted, passes, own = until_eos(values[:count], eos), values[size : 2 * size], values[2 * size :]
-            kept = [*passes[: len(drafted)], 0].index(0)
-            relaxed = [place for place in range(kept) if drafted[place] != own[place]]
-            verdicts.append(Verdict(drafted, kept, until_eos([*drafted[:kept], own[kept]], eos), relaxed))
-        if self.requests[0].settings.rule is not None:
-            check_ids("What the rule returned", [verdict.tokens[-1] for verdict in verdicts], logits.shape[2])
-        if logprobs is None:
-            return verdicts
-        written = upload_rows([verdict.tokens for verdict in verdicts], logits.device)
-        scored = zip(verdicts, logprobs.gather(2, written[..., None])[..., 0].tolist(), strict=True)
-        return [verdict._replace(logprobs=values[: len(verdict.tokens)]) for verdict, values in scored]
-
-    def search(self, logits: Tensor) -> list[Beams]:
-        """Take each beam search one token on, from the verifier's (rows, 1, vocab) logits."""
-        searches = [request.beams for request in self.requests if request.beams is not None]
-        count, vocab, eos = len(searches[0].running), logits.shape[2], self.policy.eos
-        scores = logits.log_softmax(-1)
-        logprobs = scores.reshape(len(searches), -1).clone() if self._scored else None
-        scores = self.process(scores, logits.new_empty(len(logits), 0, dtype=torch.long), [0] * len(logits))[:, 0]
-        scores += upload([[beam.score] for beams in searches for beam in beams.running], logits.device, torch.float32)
-        # Enough candidates that `count` of them go on.
-        best, choices = scores.reshape(len(searches), -1).topk(count * min(max(2, 1 + len(eos)), vocab))
-        own = best.new_empty(*best.shape, 0) if logprobs is None else logprobs.gather(1, choices)[..., None]
-        found, extended = zip(best.tolist(), choices.tolist(), own.tolist(), strict=True), []
-        for request, beams, parts in zip(self.requests, searches, found, strict=True):
-            candidates = (Candidate(score, at // vocab, at % vocab, own) for score, at, own in zip(*parts, strict=True))
-            extended.append(beams.extended(candidates, request.settings, eos, request.limit - request.num_forced))
-        return extended
-
-    def uniforms(self, counts: list[int], width: int, device: torch.device) -> Tensor:
-        """(rows, width): each request takes its count from its own stream, which its neighbours cannot shift."""
-        drawn = []
-        for request, count in zip(self.requests, counts, strict=True):
-            assert request.random is not None
-            drawn.append(request.random.random(count).tolist() + [0.0] * (width - count))
+    def uniforms(self, counts: list[int], width: int, device: torch.device) -> Tensor | None:
+        """(rows, width) under sampling. Each request takes its count from its own stream, which no other can shift."""
+        if not self.policy.samples:
+            return None
+        streams = [request.random for request in self.requests if request.random]
+        drawn = [
+            own.random(count).tolist() + [0.0] * (width - count) for own, count in zip(streams, counts, strict=True)
+        ]
         return upload(drawn, device, torch.float32 if device.type == "mps" else torch.float64)
 
-    @property
-    def _scored(self) -> bool:
-        return any(request.logprobs is not None for request in self.requests)
-
-    def _history(self, drafted: Tensor, sizes: list[int], positions: int) -> History:
-        rows, width = [(request, output) for request in self.requests for output in request.outputs], drafted.shape[1]
-        length = max(len(request.prompt) + len(output) for request, output in rows) + width
-        padded = [[PADDING] * (length - len(r.prompt) - len(output)) + r.prompt + output for r, output in rows]
-        windows = torch.cat([upload(padded, drafted.device), drafted], dim=1).unfold(1, length, 1)  # one a place
-        table = [
-            (row, place, len(output) + place, request.num_forced, request.limit)
-            for row, (request, output) in enumerate(rows)
-            for place in (min(place, sizes[row]) for place in range(width + 1 - positions, width + 1))
-        ]
-        each, places, *counts = upload(table, drafted.device).unbind(1)
-        return History(windows[each, places], *counts)
+    def read(self, table: Tensor, sizes: list[int], width: int) -> Outcomes:
+        """From what `verify` or `search` returned. This is the round's one wait for the device."""
+        rows = zip(self.requests, table.tolist(), sizes, strict=False)  # a graph's table has spare rows
+        if self.policy.num_beams > 1:
+            return {request: _extended(request, candidates) for request, candidates, _ in rows}
+        return {request: _verdict(request, values, size, width) for request, values, size in rows}
 
 
 def group_by_policy(requests: list[Request]) -> list[Group]:
     groups: dict[str, Group] = {}
     row = 0
     for request in requests:
-        group = groups.get(request.policy.key) or groups.setdefault(request.policy.key, Group(request.policy))
+        policy = request.policy
+        group = groups.get(policy.key) or groups.setdefault(policy.key, Group(policy))
         group.requests.append(request)
-        group.rows += range(row, row := row + request.settings.num_beams)
+        group.rows += range(row, row + policy.num_beams)
+        row += policy.num_beams
     return list(groups.values())
 
 
-def _check_judgement(judged: object, logits: Tensor) -> None:
-    rows, positions, _ = logits.shape
-    wanted = [((rows, positions - 1), torch.bool), ((rows, positions), torch.long)]
-    parts = judged if isinstance(judged, tuple | list) else ()
-    if [(getattr(part, "shape", None), getattr(part, "dtype", None)) for part in parts] != wanted:
-        raise SpecDecError("A rule must return two tensors: (batch, size) booleans, and (batch, size + 1) token ids.")
+def _verdict(request: Request, values: list[float], size: int, width: int) -> Verdict:
+    policy, ids, logprobs = request.policy, list(map(int, values[: 3 * width + 1])), values[3 * width + 1 :]
+    block, passes, own = until_eos(ids[:size], policy.eos), ids[width : 2 * width], ids[2 * width :]
+    kept = [*passes[: len(block)], 0].index(0)
+    tokens = until_eos([*block[:kept], own[kept]], policy.eos)
+    if not policy.built_in:
+        check_ids("What the rule returned", tokens, policy.vocab_size)
+    relaxed = [place for place in range(kept) if block[place] != own[place]]
+    return Verdict(block, kept, tokens, relaxed, logprobs and [*logprobs[:kept], logprobs[width + kept]][: len(tokens)])
+
+
+def _extended(request: Request, candidates: list[list[float]]) -> Beams:
+    assert request.beams is not None
+    best = (Candidate(score, int(beam), int(token), logprobs) for score, beam, token, *logprobs in candidates)
+    return request.beams.extended(best, request.settings, request.policy.eos, request.limit - request.num_forced)

@@ -4,9 +4,9 @@ They depend on the tokens before a position, so each position of a block has a h
 operations, so a block that is still on a GPU does not have to be read.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -33,6 +33,21 @@ class LogitsProcessor(Protocol):
         """
 
 
+class _WithTokens:
+    """Uploads its `tokens` once. A CUDA graph can hold no copy from the host."""
+
+    tokens: tuple[Any, ...]
+    _uploaded: Tensor | None = None
+
+    def on(self, device: torch.device) -> Tensor:
+        if self._uploaded is None or self._uploaded.device != device:
+            object.__setattr__(self, "_uploaded", upload(self.tokens, device))
+        return cast(Tensor, self._uploaded)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_uploaded": None}
+
+
 @dataclass(frozen=True)
 class RepetitionPenalty:
     penalty: float
@@ -57,13 +72,13 @@ class NoRepeatNGram:
 
 
 @dataclass(frozen=True)
-class BadWords:
+class BadWords(_WithTokens):
     """Bans the last token of each sequence after the rest of it. All are of one length."""
 
-    sequences: tuple[tuple[int, ...], ...]
+    tokens: tuple[tuple[int, ...], ...]
 
     def __call__(self, logits: Tensor, history: History) -> Tensor:
-        words = upload(self.sequences, logits.device)  # (words, size)
+        words = self.on(logits.device)  # (words, size)
         if words.shape[1] == 1:
             return logits.index_fill_(1, words[:, 0], -torch.inf)
         tail = history.tokens[:, -words.shape[1] :]  # `transformers` passes over a word longer than the history
@@ -73,18 +88,18 @@ class BadWords:
 
 
 @dataclass(frozen=True)
-class MinLength:
+class MinLength(_WithTokens):
     length: int
-    eos: tuple[int, ...]
+    tokens: tuple[int, ...]  # those that end an output
     after_prefix: bool
 
     def __call__(self, logits: Tensor, history: History) -> Tensor:
         written = history.written - history.forced if self.after_prefix else history.written
-        return _ban(logits, upload(self.eos, logits.device), (written < self.length)[:, None])
+        return _ban(logits, self.on(logits.device), (written < self.length)[:, None])
 
 
 @dataclass(frozen=True)
-class SuppressAtBegin:
+class SuppressAtBegin(_WithTokens):
     """Bans tokens at the first position that is not forced."""
 
     tokens: tuple[int, ...]
@@ -92,23 +107,23 @@ class SuppressAtBegin:
 
     def __call__(self, logits: Tensor, history: History) -> Tensor:
         first = history.written == history.forced.clamp(min=int(self.forces_first))
-        return _ban(logits, upload(self.tokens, logits.device), first[:, None])
+        return _ban(logits, self.on(logits.device), first[:, None])
 
 
 @dataclass(frozen=True)
-class ForceFirst:
-    token: int
-
-    def __call__(self, logits: Tensor, history: History) -> Tensor:
-        return _force(logits, [self.token], history.written == 0)
-
-
-@dataclass(frozen=True)
-class ForceLast:
+class ForceFirst(_WithTokens):
     tokens: tuple[int, ...]
 
     def __call__(self, logits: Tensor, history: History) -> Tensor:
-        return _force(logits, self.tokens, history.written == history.limit - 1)
+        return _force(logits, self.on(logits.device), history.written == 0)
+
+
+@dataclass(frozen=True)
+class ForceLast(_WithTokens):
+    tokens: tuple[int, ...]
+
+    def __call__(self, logits: Tensor, history: History) -> Tensor:
+        return _force(logits, self.on(logits.device), history.written == history.limit - 1)
 
 
 @dataclass(frozen=True)
@@ -164,8 +179,8 @@ def _ban(logits: Tensor, tokens: Tensor, where: Tensor) -> Tensor:
     return logits.scatter_add_(1, *torch.broadcast_tensors(tokens, torch.where(where, -torch.inf, 0.0)))
 
 
-def _force(logits: Tensor, tokens: Sequence[int], where: Tensor) -> Tensor:
+def _force(logits: Tensor, tokens: Tensor, where: Tensor) -> Tensor:
     if is_host(logits.device) and not where.any():
         return logits
-    only = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, upload(tokens, logits.device), 0)
+    only = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, tokens, 0)
     return torch.where(where[:, None], only, logits)

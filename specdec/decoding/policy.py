@@ -17,13 +17,15 @@ class Policy:
 
     def __init__(self, settings: Settings, generation: GenerationConfig, vocab_size: int) -> None:
         self.generation, self.vocab_size = generation, vocab_size
-        self.eos, self.samples = frozenset(generation.eos), settings.do_sample
+        self.eos, self.samples, self.num_beams = frozenset(generation.eos), settings.do_sample, settings.num_beams
         own = settings.logits_processors or ()
         if any(isinstance(part, dict) for part in (settings.rule, *own)):
             raise SpecDecError("Only the command line builds a `_target_`. Pass the rule or processor itself.")
         bans, shaping = list(_bans(settings, generation, vocab_size)), list(_shaping(settings, generation, vocab_size))
         self.processors: list[lp.LogitsProcessor] = [*bans, *map(_adapted, own), *shaping]
         self.rule: Rule = _rule(settings) if settings.rule is None else settings.rule
+        self.built_in = settings.rule is None and not own
+        self.plainly_greedy = not (self.processors or self.samples)  # a drafter's choice is then just its best logit
         self.key = repr((bans, shaping, _rule(settings), settings.num_beams, [*map(id, (settings.rule, *own))]))
 
 
@@ -65,7 +67,7 @@ def _bans(settings: Settings, generation: GenerationConfig, vocab_size: int) -> 
     if first := tuple(token for token in generation.banned_first if token < vocab_size):
         yield lp.SuppressAtBegin(first, generation.forced_first is not None)
     if generation.forced_first is not None:
-        yield lp.ForceFirst(generation.forced_first)
+        yield lp.ForceFirst((generation.forced_first,))
     if generation.forced_last:
         yield lp.ForceLast(tuple(generation.forced_last))
 

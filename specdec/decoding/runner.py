@@ -1,20 +1,23 @@
 """The model runner: one network and its KV caches, kept in step with a batch whose requests come, go and roll back."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable
 from itertools import accumulate
-from typing import Any, NamedTuple
+from operator import add
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from specdec.decoding.request import Request
+from specdec.models.backends.cuda_graphs import Graph, ladder, padded
 from specdec.models.devices import total_memory, upload
-from specdec.models.kv_cache import KVCache, bucket
+from specdec.models.kv_cache import KVCache, StaticKVCache, bucket
 from specdec.models.transformer import EncoderDecoder, Transformer
 
 CACHE_BYTES = 2 << 30  # what the default batch size lets the verifier's caches reach
 _PREFILL_TOKENS = 2048  # read at once: enough to fill the machine, and little padding or scratch memory
 _FEWEST_COLUMNS = 48
+_FEWEST_GRAPHED, _MOST_GRAPHED = 32, 2048  # tokens in an encoder's pass; more keep a GPU busy with no graph
 
 
 class Prefill(NamedTuple):
@@ -23,6 +26,37 @@ class Prefill(NamedTuple):
     request: Request
     encoded: Tensor | None  # (source, width)
     hidden: Tensor | None  # (tokens, width), behind the logits of each token that its output already has
+
+
+class Forward(Protocol):
+    def __call__(self, *inputs: Any, counts: Any = None) -> Tensor:
+        """Run the decoder over (rows, tokens, ...) after each row's cached tokens. `counts` leave out padding."""
+
+
+class Lengths(NamedTuple):
+    cached: Tensor | None  # (rows,)
+    sources: Tensor | None  # (requests,)
+
+
+class StaticRunner(NamedTuple):
+    """A runner inside a graph: fixed views of its arenas, whose lengths are given as tensors."""
+
+    network: Any
+    states: Tensor | None
+    cross_states: Tensor | None
+
+    def at(self, lengths: Any) -> Forward:
+        cross = None if self.cross_states is None else StaticKVCache(self.cross_states, lengths.sources)
+        cache = None if self.states is None else StaticKVCache(self.states, lengths.cached)
+
+        def forward(*inputs: Any, counts: Any = None) -> Tensor:
+            if cache is None:
+                return self.network.decode(*inputs, cross)
+            hidden = self.network.decode(*inputs, cross, cache)
+            cache.lengths = cache.lengths + (inputs[0].shape[1] if counts is None else counts)
+            return hidden
+
+        return forward
 
 
 class ModelRunner:
@@ -34,6 +68,7 @@ class ModelRunner:
 
     def __init__(self, network: Any, encode: Callable[[list[Request]], KVCache] | None = None) -> None:
         self.network, self._encode = network, encode
+        self._encoders: dict[Hashable, Graph] = {}
         self.clear()
         self.column_bytes = self.kv_cache.states[:, :, 0, :, 0].nbytes
 
@@ -76,8 +111,8 @@ class ModelRunner:
         cached = self.kv_cache.lengths[: len(lengths)] = list(map(min, self.kv_cache.lengths, lengths))
         return cached
 
-    def forward(self, *inputs: Any, counts: Sequence[int] = ()) -> Tensor:
-        """Run the decoder over (rows, tokens, ...) after each row's cached tokens. `counts` leave out padding."""
+    def forward(self, *inputs: Any, counts: Any = None) -> Tensor:
+        """See `Forward`."""
         if not self.network.decoder.causal:  # then nothing can be cached but the sources
             return self.network.decode(*inputs, self.cross_kv_cache)
         rows, width = inputs[0].shape[:2]
@@ -87,9 +122,45 @@ class ModelRunner:
         cache.lengths[:rows] = [length + count for length, count in zip(cached, counts or [width] * rows, strict=True)]
         return hidden
 
-    def fork(self, rows: Iterable[int], parents: Iterable[int]) -> None:
-        """Each of `rows` goes on from what its parent has cached, as beams do."""
-        self.kv_cache.gather(dict(zip(rows, parents, strict=True)))
+    @property
+    def arena(self) -> Hashable:
+        """Changes whenever a cache moves."""
+        return tuple(
+            (cache.states.data_ptr(), cache.states.shape) for cache in (self.kv_cache, self.cross_kv_cache) if cache
+        )
+
+    @property
+    def source_columns(self) -> int:
+        return self.cross_kv_cache.capacity if self.cross_kv_cache else 0
+
+    def static(self, batch: int, columns: int, growth: list[int]) -> tuple[StaticRunner, Lengths]:
+        """For a graph of `batch` requests and `columns`, which will add `growth` tokens to each row."""
+        states = cached = cross_states = sources = None
+        if self.network.decoder.causal:
+            rows = self._num_rows // len(self.requests) * batch
+            cache = self.kv_cache = self._grown(self.kv_cache, rows, columns)
+            states, cached = cache.view(rows, columns), upload(cache.lengths[: len(growth)], cache.states.device)
+            cache.lengths[: len(growth)] = map(add, cache.lengths, growth)
+        if self.cross_kv_cache is not None:
+            cross = self.cross_kv_cache = self._grown(self.cross_kv_cache, batch, 1)
+            cross_states, sources = (
+                cross.view(batch, cross.capacity),
+                upload(cross.lengths[: len(self.requests)], cross.states.device),
+            )
+        return StaticRunner(self.network, states, cross_states), Lengths(cached, sources)
+
+    def fork(self, parents: dict[int, int]) -> None:
+        """Each of these rows goes on from what its parent has cached, as beams do."""
+        self.kv_cache.gather(parents)
+
+    def warm_up_encoder(self, lengths: list[int], batch_size: int) -> None:
+        """Capture the encoder's graphs for up to `batch_size` sources of these lengths."""
+        if self._encode is None and self.cross_kv_cache is not None and self.network.graphs:
+            most = self.network.architecture.max_positions
+            for length in {min(ladder(length, _FEWEST_GRAPHED), most) for length in lengths}:
+                for shift in range(ladder(batch_size).bit_length()):
+                    if length << shift <= _MOST_GRAPHED:
+                        self._encoded([[0] * length] * (1 << shift))
 
     def _prefill(self, group: list[Request], places: list[int], rows: list[range]) -> list[Prefill]:
         """Encode the sources. Read each prompt and target prefix, but for the token that the next pass begins with."""
@@ -121,8 +192,24 @@ class ModelRunner:
     def _encode_sources(self, requests: list[Request]) -> KVCache:
         if all(windows := [request.audio for request in requests]):
             return self.network.listen(windows)
-        sources = [readable(self.network, request.source) for request in requests]
-        return self.network.encode(self.network.pad(sources), list(map(len, sources)))
+        return self._encoded([readable(self.network, request.source) for request in requests])
+
+    def _encoded(self, sources: list[list[int]]) -> KVCache:
+        network, lengths = self.network, list(map(len, sources))
+        rows, columns = (
+            ladder(len(sources)),
+            min(ladder(max(lengths), _FEWEST_GRAPHED), network.architecture.max_positions),
+        )
+        if network.graphs is None or rows * columns > _MOST_GRAPHED:
+            return network.encode(network.pad(sources), lengths)
+
+        def encode(tokens: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+            cache = network.encode(tokens, lengths)
+            return cache.states, cache.encoded
+
+        inputs = padded(network.pad(sources), rows, columns), padded(upload(lengths, network.device), rows)
+        states, encoded = network.graphs.run(self._encoders, None, encode, *inputs)
+        return KVCache(states, lengths, encoded)
 
     def _moved(self, cache: KVCache, origins: dict[int, int], rows: int, columns: int) -> KVCache:
         """`cache` with room for `rows` and `columns`. Rows in `origins` get what those had, and the rest are empty."""
@@ -171,9 +258,8 @@ def known(network: EncoderDecoder, tokens: list[int], vocab: int | None = None) 
     return tokens if max(tokens, default=0) < vocab else [min(token, vocab - 1) for token in tokens]
 
 
-def last_of(hidden: Tensor, counts: list[int]) -> Tensor:
+def last_of(hidden: Tensor, counts: list[int] | Tensor) -> Tensor:
     """(rows, tokens, width) -> (rows, width) at the last of each row's `counts` real tokens."""
-    if min(counts) == max(counts):
+    if isinstance(counts, list) and min(counts) == max(counts):
         return hidden[:, -1]
-    rows, last = upload([[*range(len(counts))], [count - 1 for count in counts]], hidden.device)
-    return hidden[rows, last]
+    return hidden[torch.arange(len(hidden), device=hidden.device), upload(counts, hidden.device) - 1]

@@ -3,12 +3,13 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from specdec.errors import SpecDecError
 
@@ -18,6 +19,16 @@ HOSTS = {"cpu"}  # the kinds of device whose values can be read without waiting 
 
 def is_host(device: torch.device) -> bool:
     return device.type in HOSTS
+
+
+@contextmanager
+def as_device() -> Iterator[None]:
+    """Treat the CPU as a device that is slow to read from, so that the GPU's path can be checked with no GPU."""
+    HOSTS.discard("cpu")
+    try:
+        yield
+    finally:
+        HOSTS.add("cpu")
 
 
 def find_device(name: str | torch.device) -> torch.device:
@@ -30,8 +41,10 @@ def find_device(name: str | torch.device) -> torch.device:
         raise SpecDecError(f"Cannot use the device {name!r} ({reason}). Try device='auto' or 'cpu'.") from error
 
 
-def upload(values: Sequence[Any], device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+def upload(values: Sequence[Any] | Tensor, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     """Nested lists as a tensor. An ordinary copy to a GPU would first wait for all the work queued there."""
+    if isinstance(values, Tensor):  # inside a graph, lengths are there already
+        return values
     if device.type == "cuda":
         return torch.tensor(values, dtype=dtype, device="cpu", pin_memory=True).to(device, non_blocking=True)
     if device.type == "cpu" and dtype == torch.int64:  # NumPy reads lists several times faster
@@ -62,18 +75,38 @@ def total_memory(device: torch.device) -> float:
 @contextmanager
 def full_precision(device: torch.device) -> Iterator[None]:
     """Turn off the autocasting and TF32 that the calling program may have on."""
-    tf32 = device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32
-    if not tf32 and not torch.is_autocast_enabled(device.type):
+    if device.type != "cuda" and not torch.is_autocast_enabled(device.type):
         yield
         return
-    if tf32:
-        torch.backends.cuda.matmul.allow_tf32 = False
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        if device.type == "cuda":
+            stack.enter_context(_without_tf32())
+            stack.enter_context(fused_attention())
+        yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """PyTorch has two switches. Only the newer can always be read, and the two must not be left to disagree."""
+    matmul = torch.backends.cuda.matmul
     try:
-        with torch.autocast(device.type, enabled=False):
-            yield
+        name, before, off = "allow_tf32", matmul.allow_tf32, cast(Any, False)
+    except RuntimeError:  # the program has set the newer
+        name, before, off = "fp32_precision", matmul.fp32_precision, "ieee"
+    if before in (False, "ieee"):
+        yield
+        return
+    setattr(matmul, name, off)
+    try:
+        yield
     finally:
-        if tf32:
-            torch.backends.cuda.matmul.allow_tf32 = True
+        setattr(matmul, name, before)
+
+
+def fused_attention() -> AbstractContextManager[Any]:
+    """Any attention kernel but cuDNN's, which builds a plan for each new shape."""
+    return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
 def fast_bfloat16(device_type: str) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -29,10 +30,20 @@ class KVCache:
         """The states of the first `rows` rows and `width` columns."""
         return self.states[:, :, :rows, :, :width]
 
-    def filled(self, length: int) -> "KVCache":
-        """This cache, with whatever it holds taken for `length` tokens in each row."""
-        self.lengths[:] = [length] * len(self.lengths)
-        return self
+    def before(self, rows: int, tokens: int) -> tuple[Tensor, Tensor]:
+        """For a pass of (rows, tokens): where each row goes on from, and the states that it writes and attends to."""
+        starts = self.lengths[:rows]
+        return upload(starts, self.states.device), self.view(rows, max(starts) + tokens)
+
+    def sources(self, rows: int) -> tuple[Tensor, Tensor]:
+        """The lengths and states that a pass of `rows` attends to: of one source a row, or one for each equal group."""
+        readers, device = self.readers or [1] * rows, self.states.device
+        known = self.lengths[: len(readers)]
+        lengths, states = upload(known, device), self.view(len(known), max(known))
+        if min(readers) == max(readers):
+            return lengths, states
+        each = upload([source for source, count in enumerate(readers) for _ in range(count)], device)
+        return lengths[each], states.index_select(2, each)
 
     def put(self, rows: Sequence[int], other: "KVCache", origins: Sequence[int] = ()) -> None:
         """Overwrite `rows` with the rows of `other`: its first, or else its `origins`."""
@@ -51,6 +62,19 @@ class KVCache:
             used.index_copy_(2, rows, used.index_select(2, sources))
             for row, length in zip(moves, lengths, strict=True):
                 self.lengths[row] = length
+
+
+@dataclass
+class StaticKVCache(KVCache):
+    """A fixed view of a cache, with its lengths in a tensor. A pass over it has the same shapes whatever they are."""
+
+    lengths: Any  # (rows,)
+
+    def before(self, rows: int, tokens: int) -> tuple[Tensor, Tensor]:
+        return self.lengths, self.states
+
+    def sources(self, rows: int) -> tuple[Tensor, Tensor]:
+        return self.lengths, self.states
 
 
 def bucket(size: int) -> int:

@@ -1,7 +1,5 @@
 """A stack of layers: an encoder or a decoder. Its masks and positions all come from lengths."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
@@ -12,21 +10,8 @@ from specdec.models.layers import Context, Layer, make_norm
 from specdec.models.positions import RelativeBias
 
 
-class Inputs(NamedTuple):
-    """All that a pass reads, as tensors. Only their shapes steer it, so it can be captured and replayed."""
-
-    x: Tensor  # (rows, tokens, width)
-    starts: Tensor | None = None  # (rows,): the tokens that each row has cached
-    kv_cache: Tensor | None = None  # (layers, 2, rows, heads, keys, head size)
-    lengths: Tensor | None = None  # (rows,)
-    source_lengths: Tensor | None = None  # (sources,)
-    cross_kv_cache: Tensor | None = None  # (layers, 2, sources, heads, keys, head size)
-    each_layer: Tensor | None = None
-    segments: Tensor | None = None
-
-
 class BaseStack(nn.Module):
-    """What a `Stack` shares with the faster ones that stand in for it: the shape of its caches."""
+    """What a `Stack` shares with the native one that stands in for it: the shape of its caches."""
 
     def __init__(self, architecture: Architecture, depth: int, causal: bool, cross: bool) -> None:
         super().__init__()
@@ -52,7 +37,7 @@ class Stack(BaseStack):
     def forward(
         self,
         x: Tensor,
-        lengths: list[int] | None = None,
+        lengths: list[int] | Tensor | None = None,
         cross_kv_cache: KVCache | None = None,
         kv_cache: KVCache | None = None,
         each_layer: Tensor | None = None,
@@ -67,28 +52,9 @@ class Stack(BaseStack):
         segments: (rows, tokens) labels that pack several sequences in a row. Each sees only itself.
         """
         rows, tokens, _ = x.shape
-        inputs = Inputs(
-            x, lengths=upload(lengths, x.device) if lengths else None, each_layer=each_layer, segments=segments
-        )
-        if kv_cache is not None:
-            starts = kv_cache.lengths[:rows]
-            inputs = inputs._replace(
-                starts=upload(starts, x.device), kv_cache=kv_cache.view(rows, max(starts) + tokens)
-            )
-        if cross_kv_cache is not None:
-            readers = cross_kv_cache.readers or [1] * rows
-            known = cross_kv_cache.lengths[: len(readers)]
-            source_lengths, states = upload(known, x.device), cross_kv_cache.view(len(known), max(known))
-            if min(readers) < max(readers):  # attention shares a source only among equal groups
-                each = upload([source for source, count in enumerate(readers) for _ in range(count)], x.device)
-                source_lengths, states = source_lengths[each], states.index_select(2, each)
-            inputs = inputs._replace(source_lengths=source_lengths, cross_kv_cache=states)
-        return self.run(inputs)
-
-    def run(self, inputs: Inputs) -> Tensor:
-        x, starts, kv_cache, lengths, source_lengths, cross_kv_cache, each_layer, segments = inputs
-        keys = torch.arange(x.shape[1] if kv_cache is None else kv_cache.shape[4], device=x.device)
-        queries = keys[None, : x.shape[1]] if starts is None else keys[: x.shape[1]] + starts[:, None]
+        starts, cached = (None, None) if kv_cache is None else kv_cache.before(rows, tokens)
+        keys = torch.arange(tokens if cached is None else cached.shape[4], device=x.device)
+        queries = keys[None, :tokens] if starts is None else keys[:tokens] + starts[:, None]
         distances = keys - queries[..., None]  # (rows or 1, queries, keys)
         if self.causal:
             visible = (distances <= 0)[:, None]
@@ -96,18 +62,19 @@ class Stack(BaseStack):
             visible = (segments[:, :, None] == segments[:, None, :])[:, None]
         else:
             assert lengths is not None
-            visible = _visible(lengths, len(keys))
+            visible = _visible(upload(lengths, x.device), len(keys))
         bias = torch.where(visible, 0.0 if self.relative is None else self.relative(distances), -torch.inf)
         bias = bias.to(x.dtype).contiguous()  # or a GPU's fused attention would not take it
 
-        own = [None] * self.depth if kv_cache is None else [kv_cache[layer] for layer in range(self.depth)]
+        own = [None] * self.depth if cached is None else [cached[layer] for layer in range(self.depth)]
         sources: list[Context | None] = [None] * self.depth
-        if cross_kv_cache is not None and source_lengths is not None:
-            padding = torch.where(_visible(source_lengths, cross_kv_cache.shape[4]), 0.0, -torch.inf).to(x.dtype)
-            sources = [Context(padding, layer_states) for layer_states in cross_kv_cache.unbind()]
+        if cross_kv_cache is not None:
+            source_lengths, states = cross_kv_cache.sources(rows)
+            padding = torch.where(_visible(source_lengths, states.shape[4]), 0.0, -torch.inf).to(x.dtype)
+            sources = [Context(padding, layer_states) for layer_states in states.unbind()]
 
-        for layer, cached, source in zip(self.layers, own, sources, strict=True):
-            x = layer(x if each_layer is None else x + each_layer, Context(bias, cached, queries), source)
+        for layer, layer_states, source in zip(self.layers, own, sources, strict=True):
+            x = layer(x if each_layer is None else x + each_layer, Context(bias, layer_states, queries), source)
         return x if self.norm is None else self.norm(x)
 
 

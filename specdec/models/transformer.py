@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
+from specdec.models.backends.cuda_graphs import Graphs
 from specdec.models.devices import upload, upload_rows
 from specdec.models.kv_cache import KVCache
 from specdec.models.layers import make_norm
@@ -30,7 +31,7 @@ class Input(nn.Module):
             return None
         if table.padding is not None:
             return table.skipping_padding(tokens, starts)
-        if starts is None or len(starts) == 1:
+        if starts is None or (isinstance(starts, list) and len(starts) == 1):
             return table.span(starts[0] if starts else 0, tokens.shape[1])
         return table(torch.arange(tokens.shape[1], device=tokens.device) + upload(starts, tokens.device)[:, None])
 
@@ -45,6 +46,7 @@ class Decoding(nn.Module):
     """Any network that `backends/` can make fast."""
 
     decoder: Stack
+    graphs: Graphs | None = None  # on a GPU, what replays its passes
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 
 from specdec.decoding.groups import group_by_policy
+from specdec.decoding.verification import process
 from tests import tiny
 from tests.tiny import EOS, VOCAB
 
@@ -48,7 +49,10 @@ def test_every_position_has_its_own_history(seed):
     logits = torch.randn(3, 4, VOCAB, generator=torch.manual_seed(seed))
 
     with tiny.on_device(seed % 2):
-        within, after = (group.process(part.clone(), drafted, sizes) for part in (logits, logits[:, -1:]))
+        within, after = (
+            process(group.policy, part.clone(), group.context(sizes, part.device), drafted)
+            for part in (logits, logits[:, -1:])
+        )
     torch.testing.assert_close(after, within[:, -1:])
     for row, request in enumerate(requests):
         for place in range(4):

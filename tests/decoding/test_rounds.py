@@ -7,6 +7,7 @@ import torch
 
 from specdec.api.pairing import drafter_for
 from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.unverified import UnverifiedEngine
 from specdec.models.backends.selection import for_inference
 from tests import tiny
 from tests.tiny import EOS
@@ -161,7 +162,9 @@ def test_a_batch_equals_one_by_one(settings):
 def test_the_spec_drafter_alone_writes_whole_blocks_under_the_constraints():
     engine = tiny.engine(drafter=drafter_for(tiny.network(1, block_size=4)), forced_first=0)
     settings = engine.settings({"max_new_tokens": 10, "min_new_tokens": 10, "no_repeat_ngram_size": 1})
-    for request in engine.generate(tiny.sources(3), settings, verify=False):
+    for request in UnverifiedEngine(engine.verifier, engine.generation, engine.drafter).generate(
+        tiny.sources(3), settings
+    ):
         assert (request.tokens[0], len(set(request.tokens)), request.rounds, request.finish_reason) == (
             0,
             10,

@@ -11,6 +11,7 @@ from specdec.api.pairing import drafter_for
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.groups import group_by_policy
 from specdec.decoding.rules.sampling import RejectionSampling, draw
+from specdec.decoding.verification import process
 from tests import tiny
 from tests.tiny import EOS
 
@@ -118,7 +119,9 @@ def test_a_seed_gives_the_same_outputs_at_any_batch_size(name):
 def test_temperature_top_k_and_top_p_mean_what_they_do_in_transformers(shaping):
     scores = 3 * torch.randn(6, 700, generator=torch.manual_seed(0))
     [group] = group_by_policy([tiny.request([EOS], do_sample=True, **shaping)] * 6)
-    ours = group.process(scores[:, None].clone(), torch.empty(6, 0, dtype=torch.long), [0] * 6)[:, 0].softmax(-1)
+    ours = process(
+        group.policy, scores[:, None].clone(), group.context([0] * 6, scores.device), torch.empty(6, 0).long()
+    )[:, 0].softmax(-1)
     torch.testing.assert_close(ours, warped(scores, **shaping))
 
 

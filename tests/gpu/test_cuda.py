@@ -33,7 +33,7 @@ def test_graphs_write_the_greedy_output(kind):
     for settings in ({"block_size": 3, "batch_size": 1}, {"batch_size": 5}):
         for source, output in zip(sources, tiny.tokens(engine, sources, max_new_tokens=20, **settings), strict=True):
             tiny.assert_greedy(verifier, source, output, tiny.naive_greedy(verifier, source, 20))
-    assert engine.verifier.decoder.working
+    assert engine.verifier.graphs.working
 
 
 def test_the_host_waits_once_a_round():
@@ -53,4 +53,4 @@ def test_t5_translates_in_every_precision(precision):
     decoder = specdec.load("google-t5/t5-small", "google-t5/t5-small", device="cuda", precision=precision)
     [result] = decoder.generate(["translate English to German: The house is wonderful."])
     assert (result.text, decoder.kernels) == ("Das Haus ist wunderbar.", "graphs")
-    assert decoder.engine.verifier.decoder.working
+    assert decoder.engine.verifier.graphs.working

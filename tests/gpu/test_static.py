@@ -1,144 +1,198 @@
-"""The GPU path, as far as a CPU can run it: padded steps at fixed addresses, and rounds that read back once."""
+"""The GPU path, as far as a CPU can run it: whole rounds of static shape at fixed addresses, which read back once."""
 
 import copy
+import gc
+from unittest import mock
 
 import pytest
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.models.backends.cuda_graphs import GraphedStack
+from specdec.decoding.graphed import StaticRound
+from specdec.models import devices
+from specdec.models.backends import cuda_graphs
+from specdec.models.backends.cuda_graphs import CaptureError, CudaCapture, Graphs, Uncaptured
 from specdec.models.backends.selection import for_inference, graphed
-from specdec.models.kv_cache import bucket
-from specdec.models.stack import Inputs
+from specdec.models.devices import CPU
 from tests import tiny
 
-CPU = torch.device("cpu")
 SHAPES = {
     "sinusoidal": {},
     "t5": {"positions": "relative", "rms_norm": True, "pre_norm": True, "gated": True, "bias": False},
 }
-BANS = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.3, "min_new_tokens": 4}
+BANS = {"no_repeat_ngram_size": 2, "repetition_penalty": 1.3, "min_new_tokens": 4, "bad_words": [[5], [6, 7]]}
+SAMPLING = {"do_sample": True, "seed": 0, "temperature": 0.7, "top_k": 9, "top_p": 0.9}
+RULES = {
+    "strict": {"block_size": 3},
+    "relaxed": {"block_size": 4, "beta": 6, "tau": 3.0, "return_scores": True, "target_prefix": [8, 9], **BANS},
+    "sampling": {"block_size": 2, **SAMPLING},
+}
+BEAMS = {"num_beams": 3, "block_size": 0, "return_scores": True, "no_repeat_ngram_size": 2}
+CASES = [
+    ("none", {}),
+    ("none", SAMPLING),
+    ("none", BEAMS),
+    *((kind, rule) for kind in tiny.DRAFTERS for rule in RULES.values()),
+]
+each_case = pytest.mark.parametrize(("kind", "settings"), CASES)
 
 
-class Recorder:
-    """Stands in for CUDA's capture. Like a graph, a replay sees only the tensors that the step was captured with."""
+def engine_for(verifier, kind, capture=None):
+    """With a `capture`, it replays static rounds."""
 
-    def __init__(self):
-        self.captures = self.replays = 0
-
-    def __call__(self, step):
-        self.captures += 1
-
-        def replay():
-            self.replays += 1
-            return step()
-
-        return replay
-
-
-def static_engine(verifier, kind, capture=None):
     def ready(network):
-        return graphed(network.requires_grad_(False), capture or Recorder())
+        return graphed(network.requires_grad_(False), capture) if capture else network
 
     verifier = copy.deepcopy(verifier)
     drafter = None if kind == "none" else tiny.drafter(kind, verifier, ready)
-    return tiny.engine(ready(verifier), drafter)
+    return tiny.engine(ready(verifier), drafter, forced_last=[tiny.EOS] * (kind == "copy"))
 
 
-def on_device(engine, sources, **settings):
+def static_engine(verifier, kind):
+    return engine_for(verifier, kind, Uncaptured())
+
+
+def assert_same_rounds(static, ordinary, sources, **settings):
     with tiny.on_device():
-        return tiny.decode(engine, sources, **settings)
+        ours, theirs = (tiny.decode(engine, sources, **settings) for engine in (static, ordinary))
+    for one, other in zip(ours, theirs, strict=True):
+        assert (one.tokens, one.history, one.relaxed) == (other.tokens, other.history, other.relaxed)
+        assert one.logprobs == (other.logprobs and pytest.approx(other.logprobs, abs=1e-4))
 
 
-def test_the_ladder_wastes_at_most_a_third():
-    assert sorted({bucket(size) for size in range(1, 25)}) == [1, 2, 3, 4, 6, 8, 12, 16, 24]
-    assert all(size <= bucket(size) <= 1.5 * size for size in range(1, 2000))
+@each_case
+def test_a_static_round_equals_the_ordinary_one(kind, settings):
+    verifier = tiny.network(**SHAPES["t5" if "beta" in settings else "sinusoidal"])
+    static, ordinary = static_engine(verifier, kind), engine_for(verifier, kind)
+    with mock.patch.object(static, "_score", side_effect=AssertionError("a round ran eagerly")):
+        assert_same_rounds(static, ordinary, tiny.sources(7), max_new_tokens=12, batch_size=5, **settings)
 
 
 @pytest.mark.parametrize("kind", tiny.DRAFTERS)
-@pytest.mark.parametrize("shape", SHAPES)
-def test_static_steps_write_what_dynamic_ones_do(shape, kind):
-    verifier, sources = tiny.network(**SHAPES[shape]), tiny.sources(7)
-    dynamic = tiny.engine(verifier, tiny.drafter(kind, verifier))
-    static = static_engine(verifier, kind)
-    for settings in ({"block_size": 3, "batch_size": 5}, {"block_size": 4, "beta": 6, "tau": 3.0, **BANS}):
-        ours = on_device(static, sources, max_new_tokens=14, **settings)
-        theirs = tiny.decode(dynamic, sources, max_new_tokens=14, **settings)
-        assert [(r.tokens, r.history, r.relaxed) for r in ours] == [(r.tokens, r.history, r.relaxed) for r in theirs]
-    assert [r.tokens for r in on_device(static, sources, max_new_tokens=14)] == tiny.tokens(
-        dynamic, sources, max_new_tokens=14
-    )
-    assert static.verifier.decoder.capture.replays > 10
-
-
-@pytest.mark.parametrize("batch_size", [1, 3, 5])
-def test_beam_search_runs_on_static_steps(batch_size):
-    verifier, settings = tiny.network(), {"num_beams": 3, "max_new_tokens": 9, "batch_size": batch_size}
-    expected = tiny.tokens(tiny.engine(verifier), tiny.sources(5), **settings)
-    assert tiny.tokens(static_engine(verifier, "none"), tiny.sources(5), **settings) == expected
-
-
-def test_an_output_may_outgrow_its_first_graph():
-    verifier = tiny.network(max_positions=200)
-    settings = {"min_new_tokens": 140, "max_new_tokens": 140, "block_size": 4}
-    expected = tiny.tokens(tiny.engine(verifier, CopyDrafter()), tiny.sources(2), **settings)
-    assert tiny.tokens(static_engine(verifier, "copy"), tiny.sources(2), **settings) == expected
-
-
-def test_a_second_call_finds_its_graphs_again():
-    capture = Recorder()
-    engine = static_engine(tiny.network(), "autoregressive", capture)
-    tiny.decode(engine, tiny.sources(3), block_size=3, max_new_tokens=12)
-    captured = capture.captures
-    tiny.decode(engine, tiny.sources(3), block_size=3, max_new_tokens=12)
-    assert capture.captures == captured
-
-
-def test_caches_in_use_are_never_shared_and_spare_ones_are_let_go():
-    network = graphed(tiny.network(), Recorder())
-    held = [network.new_cache(2, 10) for _ in range(40)]
-    assert len({cache.states.data_ptr() for cache in held}) == 40
-    del held
-    network.new_cache(3, 10)
-    assert len(network.decoder._pooled) < 20
-
-
-@pytest.mark.parametrize("settings", [{}, BANS, {"beta": 3}, {"do_sample": True, "temperature": 0.7, "top_k": 9}])
-@pytest.mark.parametrize("kind", ["none", *tiny.DRAFTERS])
-def test_a_round_reads_from_the_device_once(kind, settings, monkeypatch):
-    if kind == "none" and "beta" in settings:
-        pytest.skip("there is no draft to relax the rule for")
-    engine, reads = static_engine(tiny.network(), kind), []
-    engine.calibrate()
-    for name in ("tolist", "item", "__bool__", "__int__", "__float__", "__index__", "nonzero", "cpu"):
-        read = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda *given, read=read: reads.append(read) or read(*given))
-    resolved = engine.settings({"max_new_tokens": 10, "batch_size": 2} | settings)
-    engine.add(*engine.requests(tiny.sources(3), resolved))
+def test_drafts_that_stay_on_the_device_are_those_of_the_host(kind):
+    engine, settings = engine_for(tiny.network(), kind), RULES["relaxed"] | {"max_new_tokens": 12}
     with tiny.on_device():
+        unread = tiny.decode(engine, tiny.sources(4), **settings)
+    assert [one.history for one in unread] == [one.history for one in tiny.decode(engine, tiny.sources(4), **settings)]
+
+
+@pytest.mark.parametrize("shape", [{"max_positions": 200}, {"max_positions": 200, "encoder_layers": 0}])
+def test_an_output_may_outgrow_its_arena_and_its_graphs(shape):
+    verifier, settings = tiny.network(**shape), {"min_new_tokens": 70, "max_new_tokens": 70, "block_size": 4}
+    assert_same_rounds(static_engine(verifier, "states"), engine_for(verifier, "states"), tiny.sources(2), **settings)
+
+
+def test_requests_that_no_one_graph_holds_run_eagerly_beside_those_that_do():
+    verifier = tiny.network()
+    static, ordinary = static_engine(verifier, "autoregressive"), engine_for(verifier, "autoregressive")
+    kinds = [RULES["strict"], BEAMS, {"logits_processors": [lambda logits, _: -logits], "block_size": 2}]
+    outputs = []
+    for engine in (static, ordinary):
+        limits = ({"max_new_tokens": limit, "min_new_tokens": limit} for limit in (16, 3, 6))
+        requests = [
+            engine.requests([[9, 5, 2]], engine.settings(own | limit))[0]
+            for own, limit in zip(kinds, limits, strict=True)
+        ]
+        with tiny.on_device():
+            outputs.append([request.tokens for request in engine.run(requests)])
+    assert outputs[0] == outputs[1] and static.graphed.runners
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("none", BEAMS), *((kind, {}) for kind in tiny.DRAFTERS), ("spec", RULES["relaxed"])]
+)
+def test_nothing_is_captured_after_the_warm_up(kind, settings):
+    verifier = tiny.network(max_positions=200)
+    engine, sources = static_engine(verifier, kind), tiny.sources(3, longest=40)
+    settings = engine.settings(settings | {"batch_size": 2, "max_new_tokens": 64 if kind == "spec" else 9})
+    with tiny.on_device(), mock.patch.object(Uncaptured, "__call__", side_effect=lambda step: step) as capture:
+        engine.warm_up(sources, settings)
+        captured, outputs = capture.call_count, engine.generate(sources, settings)
+        assert 0 < captured == capture.call_count
+    if settings.beta == 1:
+        plain = engine_for(verifier, "none")
+        plain.generation = engine.generation
+        assert [one.tokens for one in outputs] == [one.tokens for one in plain.generate(sources, settings)]
+
+
+class Reads(TorchDispatchMode):
+    """Counts whatever would make the host wait for a device."""
+
+    WAITING = ("_local_scalar_dense", "is_nonzero", "item", "nonzero", "masked_select", "equal", "unique")
+
+    def __enter__(self):
+        self.count, self.patches = 0, []
+        for name in ("tolist", "numpy", "cpu"):
+            read = getattr(torch.Tensor, name)
+            self.patches.append(mock.patch.object(torch.Tensor, name, lambda x, read=read: self.note(read(x))))
+            self.patches[-1].start()
+        return super().__enter__()
+
+    def __exit__(self, *failure):
+        for patch in self.patches:
+            patch.stop()
+        return super().__exit__(*failure)
+
+    def note(self, value):
+        self.count += 1
+        return value
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        name = operation.overloadpacket.__name__
+        masks = name.startswith("index") and any(getattr(n, "dtype", None) == torch.bool for n in _listed(arguments[1]))
+        self.count += masks or name in self.WAITING
+        return operation(*arguments, **options or {})
+
+
+def _listed(value):
+    return value if isinstance(value, list | tuple) else [value]
+
+
+@each_case
+@pytest.mark.parametrize("make", [static_engine, engine_for])
+def test_a_round_reads_from_the_device_once(kind, settings, make):
+    engine = make(tiny.network(), kind)
+    given = {"max_new_tokens": 4, "batch_size": 2} | settings | {"target_prefix": None}
+    engine.add(*engine.requests(tiny.sources(3), engine.settings(given)))
+    with tiny.on_device(), Reads() as reads:
         rounds = sum(1 for _ in iter(engine.step, []))
-    assert len(reads) == rounds > 3
+    assert reads.count == rounds > 2
 
 
-def step_inputs(stack):
-    shape = stack.architecture
-    past, memory = (torch.randn(stack.depth, 2, 2, shape.heads, keys, shape.head_size) for keys in (16, 8))
-    starts, lengths, source_lengths = torch.tensor([[3, 0], [4, 2], [8, 5]])
-    inputs = Inputs(
-        torch.randn(2, 4, shape.width), lengths=lengths, source_lengths=source_lengths, cross_kv_cache=memory
+def test_that_count_sees_every_kind_of_read():
+    values = torch.arange(3, device="cpu")
+    for read in (
+        lambda: int(values[0]),
+        lambda: values[values > 0],
+        lambda: bool(values.any()),
+        lambda: values.tolist(),
+    ):
+        with torch.inference_mode(), Reads() as reads:
+            read()
+        assert reads.count
+
+
+@each_case
+def test_a_round_traces_as_one_graph(kind, settings, monkeypatch):
+    engine, run, rounds = static_engine(tiny.network(decoder_layers=1, **SHAPES["t5"]), kind), Graphs.run, []
+
+    def noting(graphs, table, key, function, *inputs):
+        rounds.extend([(function, inputs)] if isinstance(function, StaticRound) else [])
+        return run(graphs, table, key, function, *inputs)
+
+    monkeypatch.setattr(Graphs, "run", noting)
+    engine.add(
+        *engine.requests(
+            tiny.sources(2, seed=3),
+            engine.settings(settings | {"min_new_tokens": 9, "block_size": 2 * (kind != "none")}),
+        )
     )
-    return inputs._replace(starts=starts, kv_cache=past) if stack.causal else inputs
-
-
-@pytest.mark.parametrize("options", [*SHAPES.values(), {"block_size": 3}])
-@torch.no_grad()
-def test_a_step_reads_no_value_back(options):
-    stack = tiny.network(**options).decoder
-    with FakeTensorMode(allow_non_fake_inputs=True):  # a fake tensor has no values, and raises if asked for one
-        assert stack.run(step_inputs(stack)).shape == (2, 4, 20)
-    inputs = step_inputs(stack)
-    torch.testing.assert_close(torch.compile(stack.run, fullgraph=True, backend="eager")(inputs), stack.run(inputs))
+    with tiny.on_device(), torch.inference_mode():
+        engine.step(), engine.step()
+        function, inputs = rounds[-1]
+        assert (function.drafter is None) == (kind in ("none", "copy"))
+        torch.compiler.reset()
+        torch.testing.assert_close(torch.compile(function, fullgraph=True, backend="eager")(*inputs), function(*inputs))
 
 
 def frozen(step):
@@ -147,16 +201,75 @@ def frozen(step):
 
 
 def failing(step):
-    raise RuntimeError("operation not permitted when stream is capturing")
+    raise CaptureError("operation not permitted when stream is capturing")
 
 
-@pytest.mark.parametrize(("capture", "reason"), [(frozen, "differs from the eager"), (failing, "not permitted")])
-def test_the_eager_step_takes_over_with_a_warning(capture, reason, caplog):
-    verifier = tiny.network()
-    engine = static_engine(verifier, "none", capture)
-    assert reason in caplog.text
-    assert isinstance(engine.verifier.decoder, GraphedStack) and not engine.verifier.decoder.working
-    assert tiny.tokens(engine, tiny.sources(3)) == tiny.tokens(tiny.engine(verifier), tiny.sources(3))
+@pytest.mark.parametrize(
+    ("capture", "reason", "at_load"),
+    [(frozen, "differs from the eager", True), (failing, "not permitted", True), (failing, "not permitted", False)],
+)
+def test_eager_steps_take_over_with_a_warning(capture, reason, at_load, caplog):
+    verifier, capture = tiny.network(), mock.Mock(side_effect=capture, generation=0)
+    engine = engine_for(verifier, "autoregressive", capture if at_load else Uncaptured())
+    engine.verifier.graphs.capture = capture
+    assert_same_rounds(engine, engine_for(verifier, "autoregressive"), tiny.sources(3), block_size=2, max_new_tokens=6)
+    assert reason in caplog.text and not engine.verifier.graphs.working
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """`torch.cuda` as a mock, whose graphs note when they are destroyed."""
+    cuda = mock.MagicMock(destroyed=[])
+
+    class Graph:
+        capture_begin, replay = cuda.begin, cuda.replay
+        capture_end = cuda.end
+
+        def __del__(self):
+            cuda.destroyed.append(None)
+
+    cuda.CUDAGraph = Graph
+    monkeypatch.setattr(cuda_graphs.torch, "cuda", cuda)
+    return cuda
+
+
+def test_graphs_are_destroyed_only_all_together_and_then_captured_again(cuda, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MOST_GRAPHS", 3)
+    graphs, table, collecting = Graphs(CudaCapture(CPU)), {}, set()
+
+    def run(size, table=table):
+        graphs.run(table, None, lambda x: collecting.add(gc.isenabled()) or x, torch.zeros(size))
+
+    run(1), run(2, {}), run(3), run(1)
+    gc.collect()
+    assert (graphs.captures, cuda.destroyed) == (3, [])
+    run(4)
+    assert len(cuda.destroyed) == 3
+    run(1)
+    assert (graphs.captures, collecting, gc.isenabled()) == (5, {False}, True)
+
+
+def test_a_capture_that_breaks_off_is_ended_and_gives_the_stream_back(cuda, caplog):
+    cuda.end.side_effect = [RuntimeError("capture invalidated"), None]
+    cuda.stream.return_value.__exit__.return_value = cuda.device.return_value.__exit__.return_value = False
+    graphs = Graphs(CudaCapture(CPU))
+    assert graphs.run({}, None, lambda x: x + 1, torch.ones(1)) == 2
+    assert "capture invalidated" in caplog.text and not graphs.working and gc.isenabled() and not cuda.destroyed
+    assert cuda.begin.call_count == cuda.end.call_count == 2 and cuda.stream.return_value.__exit__.call_count == 1
+
+
+@pytest.mark.parametrize(("switch", "on"), [("allow_tf32", True), ("fp32_precision", "tf32")])
+def test_tf32_is_off_in_a_round_whichever_switch_the_program_used(switch, on):
+    matmul = torch.backends.cuda.matmul
+    if not hasattr(torch.backends, "fp32_precision"):
+        pytest.skip("this PyTorch has only the older switch")
+    setattr(matmul, switch, on)
+    try:
+        with devices._without_tf32():
+            assert (matmul.allow_tf32, matmul.fp32_precision) == (False, "ieee")
+        assert getattr(matmul, switch) == on
+    finally:
+        matmul.allow_tf32, matmul.fp32_precision = False, "none"
 
 
 @pytest.mark.parametrize("on_device", [False, True])

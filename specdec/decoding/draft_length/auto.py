@@ -8,13 +8,14 @@ import time
 from collections.abc import Mapping
 from itertools import accumulate
 from operator import mul
+from typing import Any
 
 import torch
 
 from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.draft_length.experience import Experience
-from specdec.decoding.drafters.base import Draft, Drafter
-from specdec.decoding.request import Request, Verdict
+from specdec.decoding.drafters.base import Draft, Drafter, Propose
+from specdec.decoding.request import Request
 from specdec.models.devices import is_host
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
@@ -36,7 +37,7 @@ class AutoDraftLength:
         self._guesses: dict[Request, tuple[list[int], list[float] | None]] = {}  # with what was not shown of them
         self._timed: tuple[float, float] | None = None  # when this round's verifying began, and what it should take
 
-    def draft(self, requests: list[Request], rows: int) -> Draft | None:
+    def draft(self, requests: list[Request], rows: int, propose: Propose) -> Draft | None:
         """Blocks for `requests`, if any are worth verifying in a pass of `rows` rows."""
         experience, batch = self.experience, (len(requests), rows, torch.get_num_threads())
         # Until the next probe nothing is learned, so the answer stands. A small model's step would feel the asking.
@@ -56,7 +57,7 @@ class AutoDraftLength:
             return None
 
         begun = time.perf_counter()
-        shown = guess = self.drafter.draft(requests, sizes, self._keep_drafting if self._by_confidence else None)
+        shown = guess = propose(requests, sizes, self._keep_drafting if self._by_confidence else None)
         if self._by_confidence:
             assert guess.confidence is not None
             self._guesses = dict(zip(requests, zip(guess.blocks, guess.confidence, strict=True), strict=True))
@@ -73,7 +74,7 @@ class AutoDraftLength:
             self._timed = (begun + spent, verifying[shown.width]) if self.on_host else None
         return shown
 
-    def learn(self, verdicts: Mapping[Request, Verdict]) -> None:
+    def learn(self, verdicts: Mapping[Request, Any]) -> None:
         """Hear how the last draft fared."""
         if self._timed:
             begun, expected = self._timed
@@ -104,7 +105,8 @@ class AutoDraftLength:
             survival *= acceptance.at(size - 1)
             tokens += share * survival
             rate = tokens / (verifying[size] + overhead * drafting[size])
-            if rate > best:
+            # A GPU has graphs for powers of two, and would pay for the next one anyway.
+            if rate > best and (self.on_host or size == len(verifying) - 1 or (size > 1 and size.bit_count() == 1)):
                 best, best_size = rate, size
             elif survival < 0.05:
                 break

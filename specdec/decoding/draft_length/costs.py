@@ -2,13 +2,17 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from specdec.models.kv_cache import KVCache
+from specdec.decoding.runner import Forward
+from specdec.models.backends.cuda_graphs import Graph
+from specdec.models.devices import upload
+from specdec.models.kv_cache import KVCache, StaticKVCache
 from specdec.models.transformer import Decoding, Transformer
 
 Pass = Callable[[], Tensor]
@@ -27,6 +31,7 @@ class PassCost:
 
     def __init__(self, network: Decoding, prepare: Callable[[int, int], Pass]) -> None:
         self.network, self.prepare = network, prepare
+        self._table: dict[Hashable, Graph] = {}
         self._curves: dict[int, list[float]] = {}
 
     @classmethod
@@ -52,6 +57,7 @@ class PassCost:
         threads = torch.get_num_threads()
         if threads not in self._curves:
             self._curves[threads] = self._measure()
+            self._table.clear()
         return self._curves[threads]
 
     @torch.inference_mode()
@@ -70,18 +76,28 @@ class PassCost:
         return [min(curve[step:]) for step in range(len(curve))]
 
     def _time(self, tokens: int) -> float:
-        rows = -(-tokens // 24)
+        rows, graphs = -(-tokens // 24), self.network.graphs
         run = self.prepare(rows, tokens // rows)
+        if graphs is not None:  # a round is replayed, so eager launches would be the wrong cost
+            run = partial(graphs.run, self._table, tokens, run)
+            run().amax(-1).tolist()
         begun = time.perf_counter()
         run().amax(-1).tolist()  # reading a result back waits for the device
         return time.perf_counter() - begun
 
 
-def blank_sources(network: Decoding, rows: int) -> KVCache | None:
-    """A cross-attention cache to time a pass with, if the network reads one."""
-    return network.new_cache(rows, SOURCE_LENGTH).filled(SOURCE_LENGTH) if network.decoder.cross else None
+def blank_forward(network: Decoding, rows: int, width: int) -> Forward:
+    """The decoder's pass over empty caches, to be timed. Repeating it moves no length on."""
+
+    def blank(length: int, columns: int) -> KVCache:
+        states, lengths = network.new_cache(rows, columns).states, [length] * rows
+        return StaticKVCache(states, upload(lengths, network.device)) if network.graphs else KVCache(states, lengths)
+
+    caches = [blank(SOURCE_LENGTH, SOURCE_LENGTH) if network.decoder.cross else None]
+    caches += [blank(0, width)] if network.decoder.causal else []
+    return lambda *inputs, counts=None: cast(Any, network).decode(*inputs, *caches)
 
 
 def _autoregressive_pass(network: Transformer, rows: int, width: int) -> Pass:
-    tokens, caches = network.pad([[0] * width] * rows), (blank_sources(network, rows), network.new_cache(rows, width))
-    return lambda: network.logits(network.decode(tokens, *caches))
+    tokens, forward = network.pad([[0] * width] * rows), blank_forward(network, rows, width)
+    return lambda: network.logits(forward(tokens))

@@ -61,6 +61,9 @@ class Draft:
         return Draft(wider(self.tokens), None, probs, [next(sizes) if own else 0 for own in drafts])
 
 
+Propose = Callable[[list[Request], list[int], KeepDrafting | None], Draft]  # as `Drafter.draft`
+
+
 class Drafter(Protocol):
     """Only `draft` has to be written. The rest has these defaults."""
 

@@ -4,11 +4,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.nn.functional import pad
+from torch import Tensor
 
 from specdec.decoding.drafters.base import Draft, Drafter, KeepDrafting
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.request import Request
+from specdec.models.backends.cuda_graphs import padded
 from specdec.models.devices import upload
 
 _PRIOR = 2.0  # tokens that the model is taken to get accepted, until a request has shown otherwise
@@ -26,14 +27,19 @@ class CombinedDrafter(Drafter):
         self._promises: WeakKeyDictionary[Request, tuple[float, int | None]] = WeakKeyDictionary()
 
     def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
-        copied = self.copier.draft(requests, sizes)
-        assert copied.confidence is not None
-        copies = [self._copies(request, sure) for request, sure in zip(requests, copied.confidence, strict=True)]
-        sizes = [0 if copy else size for copy, size in zip(copies, sizes, strict=True)]
+        copied, copies, sizes = self.divide(requests, sizes)
         if not any(sizes):
             return copied
         draft = self.model.draft(requests, sizes, keep_drafting)
         return _merged(draft, copied, copies) if any(copies) else draft
+
+    def divide(self, requests: list[Request], sizes: list[int]) -> tuple[Draft, list[bool], list[int]]:
+        """The blocks of the requests that copy, which those are, and the sizes that are left for the model."""
+        copied = self.copier.draft(requests, sizes)
+        assert copied.confidence is not None
+        copies = [self._copies(request, sure) for request, sure in zip(requests, copied.confidence, strict=True)]
+        blocks, confidence = (_each([[]] * len(sizes), own, copies) for own in (copied.blocks, copied.confidence))
+        return Draft(blocks, confidence), copies, _each(sizes, [0] * len(sizes), copies)
 
     def _copies(self, request: Request, confidence: list[float]) -> bool:
         promise, asked = self._promises.get(request, (_PRIOR, None))
@@ -59,18 +65,26 @@ def _expected(confidence: list[float]) -> float:
     return total
 
 
+def _each(models: list[Any], copied: list[Any], copies: list[bool]) -> list[Any]:
+    return [own if copy else other for other, own, copy in zip(models, copied, copies, strict=True)]
+
+
 def _merged(model: Draft, copied: Draft, copies: list[bool]) -> Draft:
-    """The model's draft, with the blocks of the rows that copy. Those were sure of their tokens."""
-
-    def each(theirs: list[Any], ours: list[Any]) -> list[Any]:
-        return [own if copy else other for other, own, copy in zip(theirs, ours, copies, strict=True)]
-
-    sizes, device = each(model.sizes, copied.sizes), model.tokens.device
-    copying, width = upload(copies, device, torch.bool)[:, None], max(sizes)
-    ours, theirs = (pad(draft.to(device).tokens, (0, width - draft.width)) for draft in (copied, model))
-    tokens = torch.where(copying, ours, theirs)
-    probs = None if model.probs is None else pad(model.probs, (0, 0, 0, width - model.width))
-    if probs is not None:
-        probs = torch.where(copying[..., None], torch.zeros_like(probs).scatter_(2, tokens[..., None], 1.0), probs)
-    confidence = model.confidence and copied.confidence and each(model.confidence, copied.confidence)
+    sizes, device = _each(model.sizes, copied.sizes, copies), model.tokens.device
+    given = padded(copied.to(device).tokens, columns=max(sizes))
+    tokens, probs = overlaid(model.tokens, model.probs, given, upload(copies, device, torch.bool)[:, None])
+    confidence = model.confidence and copied.confidence and _each(model.confidence, copied.confidence, copies)
     return Draft(tokens, confidence, probs, sizes)
+
+
+def overlaid(
+    tokens: Tensor, probs: Tensor | None, given: Tensor, copies: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """A model's tokens and distributions at the width of `given`, which the rows that copy take, and are sure of."""
+    tokens = padded(tokens, columns=given.shape[1])
+    probs = None if probs is None else padded(probs, columns=given.shape[1])
+    if copies is None:
+        return tokens, probs
+    if probs is not None:
+        probs = torch.where(copies[..., None], torch.zeros_like(probs).scatter_(2, given[..., None], 1.0), probs)
+    return torch.where(copies, given, tokens), probs

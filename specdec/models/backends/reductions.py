@@ -4,15 +4,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from specdec.models.devices import is_host
+
 
 def argmax(logits: Tensor) -> Tensor:
     """`logits.argmax(-1)`."""
-    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+    return torch.from_numpy(logits.numpy().argmax(-1)) if is_host(logits.device) else logits.argmax(-1)
 
 
 def count_above(logits: Tensor, thresholds: Tensor) -> Tensor:
     """`(logits > thresholds).sum(-1)`."""
-    if not logits.is_cpu:
+    if not is_host(logits.device):
         return (logits > thresholds).sum(-1)
     above = logits.numpy() > thresholds.numpy()
     counts = [np.count_nonzero(row) for row in above.reshape(-1, above.shape[-1])]  # far quicker than with an axis

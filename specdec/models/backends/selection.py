@@ -2,22 +2,24 @@
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from specdec.errors import SpecDecError, unknown
 from specdec.models.backends import packed
-from specdec.models.backends.cuda_graphs import CudaCapture, GraphedStack, Step
+from specdec.models.backends.cuda_graphs import Capture, Graph, Graphs, cuda_capture
 from specdec.models.backends.half import guarded_half
 from specdec.models.backends.native.build import UnavailableError, library
 from specdec.models.backends.native.linear import Arena, NativeLinear
 from specdec.models.backends.native.stack import NativeStack
 from specdec.models.backends.weight_formats import narrowest_exact
-from specdec.models.devices import fast_bfloat16
+from specdec.models.devices import fast_bfloat16, full_precision, upload
+from specdec.models.kv_cache import StaticKVCache
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, EncoderDecoder
 
@@ -26,6 +28,7 @@ log = logging.getLogger(__name__)
 KERNELS = ("native", "packed", "graphs", "plain")
 _TUNED_FOR_X86 = ("native", "packed")
 PRECISIONS = ("exact", "int8", "float16", "bfloat16")
+_TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of a graph, by the largest output
 
 N = TypeVar("N", bound=Decoding)
 
@@ -74,7 +77,7 @@ def for_inference(network: N, device: torch.device, precision: str, kernels: str
     network.eval().requires_grad_(False)
     if kernels not in _TUNED_FOR_X86:
         _cast(network, device, precision)
-        return graphed(network, CudaCapture(device)) if kernels == "graphs" else network
+        return graphed(network, cuda_capture(network.device)) if kernels == "graphs" else network
     pack = partial(NativeLinear, arena=Arena()) if kernels == "native" else packed.pack
     _replace_linears(network, partial(pack, precision=precision))
     if isinstance(network, EncoderDecoder):
@@ -87,11 +90,31 @@ def for_inference(network: N, device: torch.device, precision: str, kernels: str
     return network
 
 
-def graphed(network: N, capture: Callable[[Step], Step]) -> N:
-    for name, stack in _stacks(network):
-        replaying = GraphedStack(stack, capture)
-        replaying.check(network.dtype, network.device)
-        network.add_module(name, replaying)
+@torch.inference_mode()
+def graphed(network: N, capture: Capture) -> N:
+    """Have `network` replay graphs, once one has been held against the eager pass on two sets of inputs."""
+    graphs = network.graphs = Graphs(capture)
+    stack = getattr(network, "decoder", None)  # blockwise heads have none
+    if stack is None:
+        return network
+    noise, table = torch.Generator().manual_seed(0), dict[Hashable, Graph]()
+
+    def step(x: Tensor, states: Tensor, lengths: Tensor) -> Tensor:
+        cache = StaticKVCache(states, lengths)
+        return stack(
+            x, lengths, cache if stack.cross else None, replace(cache, states=states.clone()) if stack.causal else None
+        )
+
+    for lengths in ([3, 3], [1, 2]):
+        shapes = (2, 3, stack.architecture.width), stack.new_cache(2, 8, network.dtype, network.device).states.shape
+        x, states = (
+            torch.randn(shape, generator=noise, device="cpu").to(network.device, network.dtype) for shape in shapes
+        )
+        inputs = x, states, upload(lengths, network.device)
+        with full_precision(network.device):
+            replayed, eager = graphs.run(table, "check", step, *inputs), step(*inputs)
+        if graphs.working and not (replayed - eager).abs().max() <= _TOLERANCE[network.dtype] * eager.abs().max():
+            graphs.give_up("a captured step differs from the eager one")
     return network
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
-from specdec.models.devices import upload, upload_rows
+from specdec.models.devices import upload
 from specdec.models.kv_cache import KVCache
 from specdec.models.transformer import EncoderDecoder
 
@@ -34,7 +34,7 @@ class SpecDrafter(EncoderDecoder):
             nn.init.normal_(self.block_positions.weight, std=0.5 if self.architecture.scale_embedding else 0.01)
 
     def decode(
-        self, tokens: Tensor, layout: list[int] | Layout, source: Tensor | None, cross_kv_cache: KVCache | None
+        self, tokens: Tensor, layout: list[int] | Tensor | Layout, source: Tensor | None, cross_kv_cache: KVCache | None
     ) -> Tensor:
         """(rows, tokens) of prefix and masks -> (rows, tokens, width). A mask predicts its own position.
 
@@ -60,15 +60,17 @@ class SpecDrafter(EncoderDecoder):
         every_layer = self.architecture.positions_every_layer
         x = self.decoder_input(embedded, None if every_layer else where)
         if self.block_positions is not None:
-            x = x + torch.embedding(self.block_positions.weight, self._slots(layout, tokens.device))
+            x = x + torch.embedding(self.block_positions.weight, self._slots(layout, tokens))
         return self.decoder(x, lengths, cross_kv_cache, each_layer=where if every_layer else None, segments=segments)
 
-    def _slots(self, layout: list[int] | Layout, device: torch.device) -> Tensor:
+    def _slots(self, layout: list[int] | Tensor | Layout, tokens: Tensor) -> Tensor:
         """(rows, tokens): the masks have the last k rows of `block_positions`, and the prefix's end the first k."""
-        count = 2 * self.block_size
         if isinstance(layout, Layout):
-            return (layout.offsets + self.block_size).clamp_(0, count - 1)
-        return upload_rows([([0] * length + [*range(count)])[-length:] for length in layout], device)
+            offsets = layout.offsets
+        else:
+            first_masks = upload(layout, tokens.device)[:, None] - self.block_size
+            offsets = torch.arange(tokens.shape[1], device=tokens.device) - first_masks
+        return (offsets + self.block_size).clamp_(0, 2 * self.block_size - 1)
 
     def _copy(self, queries: Tensor, source: Tensor, lengths: list[int]) -> Tensor:
         """A weighted mean of the source's raw embeddings for each query: one head, scores not scaled."""

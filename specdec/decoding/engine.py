@@ -18,7 +18,8 @@ from specdec.decoding.draft_length.auto import AutoDraftLength
 from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.drafters.base import Draft, Drafter
 from specdec.decoding.failures import out_of_memory, run_isolated
-from specdec.decoding.graphed import GraphedRounds, defer, widths
+from specdec.decoding.graphs.round import GraphedRounds, defer, widths
+from specdec.decoding.graphs.warming import stand_ins
 from specdec.decoding.groups import Outcomes, group_by_policy
 from specdec.decoding.loop import SharedLoop
 from specdec.decoding.policy import Policy
@@ -26,7 +27,6 @@ from specdec.decoding.request import Request
 from specdec.decoding.runner import CACHE_BYTES, ModelRunner
 from specdec.decoding.scheduler import Call, Scheduler
 from specdec.decoding.settings import Settings
-from specdec.decoding.warming import stand_ins
 from specdec.errors import SpecDecError
 from specdec.models.backends.threads import renew_after_fork, thread_count
 from specdec.models.devices import full_precision, total_memory, upload

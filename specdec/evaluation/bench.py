@@ -11,7 +11,6 @@ from specdec.api.sources import Encoded
 from specdec.cluster.ranks import Ranks
 from specdec.config.evaluation import BASELINES
 from specdec.decoding.request import Request
-from specdec.decoding.unverified import UnverifiedEngine
 from specdec.errors import SpecDecError
 from specdec.evaluation.examples import Examples
 from specdec.evaluation.metrics import sacre
@@ -21,6 +20,7 @@ from specdec.evaluation.report import Figures
 from specdec.evaluation.rounds import tokens_per_round, written
 from specdec.evaluation.systems import System
 from specdec.evaluation.timing import interval, take_turns
+from specdec.evaluation.unverified import UnverifiedEngine
 
 _TURNS = 50  # at most; a longer turn lets a small model's weights stay in the processor's cache, as in real use
 _BATCHES_A_TURN = 4  # at least, so that finished requests have waiting ones to give their places to

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from specdec.decoding.unverified import UnverifiedEngine
 from specdec.evaluation.systems import System, drafter_network
+from specdec.evaluation.unverified import UnverifiedEngine
 
 PHASES = ("encode", "draft", "verify")
 

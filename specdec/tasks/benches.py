@@ -12,11 +12,11 @@ from specdec.config import Config
 from specdec.config.evaluation import OwnSystem
 from specdec.data.tokenizers.bpe import unsegment
 from specdec.decoding.engine import Engine
-from specdec.decoding.unverified import decodes_alone
 from specdec.errors import SpecDecError
 from specdec.evaluation.bench import Bench
 from specdec.evaluation.examples import Examples
 from specdec.evaluation.systems import NEED_A_DRAFTER, SYSTEMS, blaming, check_names, own_settings, system_settings
+from specdec.evaluation.unverified import decodes_alone
 from specdec.storage.files import ensure_writable
 from specdec.tasks import examples, inputs
 

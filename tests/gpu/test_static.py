@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from specdec.decoding.graphed import StaticRound
+from specdec.decoding.graphs.round import StaticRound
 from specdec.models import devices
 from specdec.models.backends import cuda_graphs
 from specdec.models.backends.cuda_graphs import CaptureError, CudaCapture, Graphs, Uncaptured

@@ -6,7 +6,7 @@ from dataclasses import replace
 from specdec.decoding.drafters.base import Draft, Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.network import NetworkDrafter
-from specdec.decoding.graphed import FEWEST_COLUMNS, Deferred, widths
+from specdec.decoding.graphs.round import FEWEST_COLUMNS, Deferred, widths
 from specdec.decoding.request import Request, States
 from specdec.models.backends.cuda_graphs import ladder
 

@@ -1,0 +1,1 @@
+"""Rounds as CUDA graphs."""

@@ -1,7 +1,9 @@
 """An output file that grows under another name, and goes on after an interruption."""
 
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,23 +18,23 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 
-def partial_path(path: Path) -> Path:
-    return path.resolve().with_name(f"{path.resolve().name}.partial")
+def own_files(path: Path) -> list[Path]:
+    """An output, then the files that stand beside it meanwhile: its text so far, its record and its lock."""
+    path = path.resolve()
+    return [path.with_name(path.name + ending) for ending in ("", ".partial", ".partial.json", ".partial.lock")]
 
 
 class ResumableOutput:
     """Lines go to `<path>.partial`, which becomes `path` when the block ends well.
 
     `job` names everything that the lines depend on. Without one (the input is a pipe) nothing can be resumed.
+    `whole` counts the whole entries of an unfinished file, and the lines that they take: a kill can leave half of one.
     """
 
-    def __init__(self, path: Path, job: dict[str, Any] | None) -> None:
-        self.path, self.job = path.resolve(), job
-        self.partial = partial_path(path)
-        self.record = self.path.with_name(f"{self.path.name}.partial.json")
-        self.lock = self.path.with_name(f"{self.path.name}.partial.lock")
-        self._held = ExitStack()
-        self.lines = 0  # written by earlier runs
+    def __init__(self, path: Path, job: dict[str, Any] | None, whole: Callable[[Path], tuple[int, int]]) -> None:
+        self.path, self.partial, self.record, self.lock = own_files(path)
+        self.job, self.whole, self._held = job, whole, ExitStack()
+        self.entries = 0  # written by earlier runs
 
     def __enter__(self) -> Self:
         with writing(self.partial), ExitStack() as held:
@@ -63,6 +65,9 @@ class ResumableOutput:
             elif self.partial.stat().st_size:
                 again = " The same command goes on from there." if self.job else ""
                 log.warning("The lines so far are in %s.%s", self.partial, again)
+            else:
+                self.partial.unlink()
+                self.record.unlink()
 
     def _resume(self) -> None:
         remedy = f"Delete {self.partial} to start again."
@@ -74,10 +79,7 @@ class ResumableOutput:
                 f"{self.partial} holds the start of another run, which differs in: {', '.join(changed)}. "
                 "Restore those to go on, choose another output, or delete that file to start again."
             )
+        self.entries, lines = self.whole(self.partial)
         with self.partial.open("r+b") as file:
-            whole = 0
-            for line in file:
-                if line.endswith(b"\n"):  # a kill can leave half a line
-                    self.lines, whole = self.lines + 1, whole + len(line)
-            file.truncate(whole)
-        log.info("Going on after line %s", f"{self.lines:,}")
+            file.truncate(sum(map(len, islice(file, lines))))
+        log.info("Going on after line %s", f"{lines:,}")

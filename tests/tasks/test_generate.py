@@ -1,3 +1,7 @@
+import csv
+import io
+import json
+import os
 import subprocess
 import sys
 
@@ -5,7 +9,8 @@ import pytest
 
 import specdec
 from specdec.data.resumable import ResumableOutput
-from specdec.tasks import generate
+from specdec.storage.records import read_record, write_record
+from specdec.tasks import generate, inputs
 from tests import commands
 
 LINES = ["the dog sees a bird", "", "a child", "   ", "a red boat follows the old cook"] * 3
@@ -17,8 +22,13 @@ def arguments(*more):
 
 
 @pytest.fixture(scope="module")
-def expected():
-    results = specdec.load(commands.pair() / "verifier").generate(LINES, **commands.SETTINGS)
+def decoder():
+    return specdec.load(commands.pair() / "verifier")
+
+
+@pytest.fixture(scope="module")
+def expected(decoder):
+    results = decoder.generate(LINES, **commands.SETTINGS)
     return "".join(f"{result.text if line.strip() else ''}\n" for line, result in zip(LINES, results, strict=True))
 
 
@@ -37,7 +47,7 @@ def interrupt(monkeypatch, capsys):
         append = ResumableOutput.append
 
         def until_four(self, text):
-            if self.partial.read_bytes().count(b"\n") == 4:
+            if self.partial.read_bytes().count(b"\n") >= 4:
                 raise KeyboardInterrupt
             append(self, text)
 
@@ -62,7 +72,8 @@ def test_an_interrupted_run_goes_on_where_it_stopped(capsys, files, expected, in
     assert not target.exists()
     with target.with_suffix(".txt.partial").open("a") as partial:
         partial.write("half a li")
-    assert "after line 4" in commands.succeed(capsys, *arguments(*both)).stderr
+    log = commands.succeed(capsys, *arguments(*both)).stderr
+    assert "after line 4" in log and "Lines written: 11." in log and "counts leave out" in log
     assert target.read_text() == expected
     assert len(list(target.parent.iterdir())) == 2
 
@@ -90,10 +101,168 @@ def test_a_line_that_is_too_long_is_named_before_any_is_decoded(capsys, files):
     assert list(target.parent.iterdir()) == [source]
 
 
-def test_the_input_is_never_overwritten(capsys, files):
-    source, _, _ = files
-    assert "both" in commands.run(capsys, *arguments(f"input={source}", f"output={source}")).error
+def test_a_setting_that_an_older_record_lacks_was_not_set(capsys, files, expected, interrupt):
+    _, target, both = files
+    interrupt(*both)
+    record = target.with_suffix(".txt.partial.json")
+    job = read_record(record, 1)["job"]
+    write_record(record, {"job": {key: job[key] for key in job if key not in ("decoding.split", "targets")}}, 1)
+    assert "differs in: decoding.split" in commands.run(capsys, *arguments(*both, "decoding.split=sentences")).error
+    commands.succeed(capsys, *arguments(*both))
+    assert target.read_text() == expected
+
+
+def test_a_second_run_leaves_an_output_to_the_first(capsys, files):
+    source, target, both = files
+    with ResumableOutput(target, None, None) as first:
+        first.append("the first's\n")
+        assert "Another run is writing" in commands.run(capsys, *arguments(*both)).error
+    assert target.read_text() == "the first's\n" and {*target.parent.iterdir()} == {source, target}
+
+
+@pytest.mark.parametrize("way", ["name", "symlink", "link", "stdin", "stdout", "targets", ".partial", ".partial.lock"])
+def test_the_input_is_never_overwritten(capsys, monkeypatch, files, way):
+    source, target, both = files
+    if way.endswith("link") or way.startswith("."):
+        (os.symlink if way == "symlink" else os.link)(source, f"{target}{way * way.startswith('.')}")
+    given = {
+        "name": [both[0], f"output={source.parent}/../{source.parent.name}/{source.name}"],
+        "stdin": [f"output={source}"],
+        "stdout": both[:1],
+        "targets": [f"input={__file__}", f"targets={source}", f"output={source}"],
+    }.get(way, both)
+    with source.open("a+") as redirected, monkeypatch.context() as patch:
+        if way.startswith("std"):
+            patch.setattr(sys, way, redirected)
+        assert "both the input and the output" in commands.run(capsys, *arguments(*given)).error
     assert source.read_text() == "\n".join(LINES)
+
+
+class Always:
+    """A logits processor."""
+
+    def __init__(self, token):
+        self.token = token
+
+    def __call__(self, logits, history):
+        return logits.index_fill(-1, logits.new_tensor([self.token]).long(), 1e4)
+
+
+def as_written(result):
+    fields = {name: getattr(result, name) for name in ("text", "token_ids", "finish_reason", "truncated")}
+    return fields | {name: pytest.approx(getattr(result, name), abs=1e-3) for name in ("score", "logprobs")}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"return_scores": True, "target_prefix": "a dog", "bad_words": ["se", "green"], "suppress_tokens": [5, 6]},
+        {"num_return_sequences": 2, "num_beams": 3},
+        {"num_return_sequences": 3, "do_sample": True, "seed": 1, "block_size": 0},
+    ],
+)
+def test_scores_and_hypotheses_are_those_of_python_as_lines_of_json(capsys, files, decoder, settings):
+    given = [f"decoding.{name}={value}" for name, value in settings.items()]
+    ran = commands.succeed(capsys, *arguments(files[2][0], *given))
+    results, count = decoder.generate(LINES, **commands.SETTINGS, **settings), settings.get("num_return_sequences")
+    for line, record, result in zip(LINES, map(json.loads, ran.stdout.splitlines()), results, strict=True):
+        hypotheses = record.pop("hypotheses", [record])
+        assert len(hypotheses) == (count or 1) and hypotheses[0] == record
+        assert hypotheses == list(map(as_written, result.hypotheses)) if line.strip() else record["token_ids"] == []
+
+
+def test_a_rule_and_a_logits_processor_are_built_from_their_targets(capsys, monkeypatch, files, decoder, expected):
+    rule = "decoding.rule={_target_:specdec.decoding.rules.greedy.Relaxed,beta:90,tau:1e9}"
+    own, built_in = (
+        commands.succeed(capsys, *arguments(files[2][0], "decoding.block_size=3", *given)).stdout
+        for given in ([rule], ["decoding.beta=90", "decoding.tau=1e9"])
+    )
+    assert own == built_in != expected
+    monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
+    ran = commands.succeed(
+        capsys, *arguments(files[2][0], "decoding.logits_processors=[{_target_:mine.Always,token:9}]")
+    )
+    assert ran.stdout.splitlines()[0] == decoder.tokenizer.decode([9] * 12)
+
+
+def test_targets_are_scored_and_must_match_the_sources_in_number(capsys, files, decoder):
+    source, targets, _ = files
+    source.write_text("a child\n\nthe dog\n")
+    targets.write_text("a bird\n\nthe old cook\n")
+    given = arguments(f"input={source}", f"targets={targets}")
+    ran = commands.succeed(capsys, *given)
+    results = decoder.score(["a child", "the dog"], ["a bird", "the old cook"])
+    assert list(map(json.loads, ran.stdout.splitlines()[::2])) == list(map(as_written, results))
+    assert "no use of max_new_tokens" in ran.stderr and "length limit: 0." in ran.stderr
+    for text, fault in (("a bird\n", "fewer"), ("a bird\n" * 4, "more")):
+        targets.write_text(text)
+        assert f"has {fault} lines" in commands.run(capsys, *given).error
+
+
+def test_a_revision_chooses_the_verifier(capsys, monkeypatch, files, expected):
+    monkeypatch.setattr(inputs, "locate", lambda *asked: {("us/model", "v2"): commands.pair() / "verifier"}[asked])
+    given = ["verifier.path=us/model", "verifier.revision=v2", "decoding.max_new_tokens=12", *files[2]]
+    commands.succeed(capsys, "task=generate", *given)
+    assert files[1].read_text() == expected
+
+
+def test_another_encoding_is_read_once_it_is_named(capsys, files, decoder):
+    source, _, both = files
+    source.write_bytes("the café dog\n".encode("cp1252"))
+    assert "data.encoding" in commands.run(capsys, *arguments(both[0])).error
+    ran = commands.succeed(capsys, *arguments(both[0], "data.encoding=cp1252"))
+    assert ran.stdout == decoder.generate(["the café dog"], **commands.SETTINGS)[0].text + "\n"
+    assert "no use" not in ran.stderr
+
+
+def test_the_last_line_counts_what_was_cut(capsys, files, decoder):
+    lines = ["a child", "dog " * 200, "", "the dog sees a bird"]
+    files[0].write_text("\n".join(lines))
+    cut = sum(one.finish_reason == "length" for one in decoder.generate(lines, truncate=True, **commands.SETTINGS))
+    last = commands.succeed(capsys, *arguments(*files[2], "decoding.truncate=true")).stderr.splitlines()[-1]
+    assert cut and last.endswith(f"4. Sources cut to fit the model: 1. Outputs cut at their length limit: {cut}.")
+
+
+def test_a_document_keeps_its_white_space_across_an_interruption(capsys, files, decoder, interrupt):
+    source, target, both = files
+    document = "  The dog sits.  The cook sees.\r\n \t\r\n\r\n\tA red boat. \n" * 2 + "A child"
+    source.write_bytes(document.encode())
+    given = [*both, "decoding.split=sentences", "decoding.prefix=a"]
+    interrupt(*given)
+    commands.succeed(capsys, *arguments(*given))
+    [whole] = decoder.generate([document], split="sentences", prefix="a", **commands.SETTINGS)
+    assert target.read_bytes().decode() == whole.text
+
+
+def test_records_get_scores_under_the_name_of_the_target(capsys, tmp_path, decoder):
+    records = [{"id": 7, "text": LINES[0], "score": 1}, {"text": LINES[2], "id": [8]}]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    given = [f"input={tmp_path}/in.jsonl", "data.source=text", "data.target=fr", "decoding.return_scores=true"]
+    ran = commands.succeed(capsys, *arguments(*given))
+    results = decoder.generate(LINES[0:3:2], return_scores=True, **commands.SETTINGS)
+    added = [{f"fr_{name}".removesuffix("_text"): value for name, value in as_written(one).items()} for one in results]
+    assert list(map(json.loads, ran.stdout.splitlines())) == list(map(dict.__or__, records, added))
+    assert "Records written: 2." in ran.stderr and "no use" not in ran.stderr
+
+
+def test_a_table_goes_on_after_a_kill_within_a_cell(capsys, tmp_path, decoder, interrupt):
+    texts = [f"The dog {number} sits.\n\nA child, too." for number in range(4)]
+    (tmp_path / "in.csv").write_text("id,en\n" + "".join(f'0{n},"{text}"\n' for n, text in enumerate(texts)))
+    given = [f"input={tmp_path}/in.csv", f"output={tmp_path}/out.csv", "decoding.split=sentences"]
+    interrupt(*given)
+    with (tmp_path / "out.csv.partial").open("a") as partial:
+        partial.write('01,"The dog 1 sits.\n\nA ch')
+    assert "differs in: output_field" in commands.run(capsys, *arguments(*given, "output_field=mine")).error
+    assert "Records written: 3." in commands.succeed(capsys, *arguments(*given)).stderr
+    results = decoder.generate(texts, split="sentences", **commands.SETTINGS)
+    rows = [[f"0{n}", text, result.text] for n, (text, result) in enumerate(zip(texts, results, strict=True))]
+    assert list(csv.reader(io.StringIO((tmp_path / "out.csv").read_text()))) == [["id", "en", "de"], *rows]
+
+
+def test_plain_text_is_plain_text_whatever_its_files_are_called(capsys, tmp_path, expected):
+    (tmp_path / "in.tsv").write_text("\n".join(LINES))
+    ran = commands.succeed(capsys, *arguments(f"input={tmp_path}/in.tsv", f"output={tmp_path}/out.jsonl"))
+    assert (tmp_path / "out.jsonl").read_text() == expected and "input_format=tsv" in ran.stderr
 
 
 def test_a_trace_goes_to_standard_error(capsys, files, expected):

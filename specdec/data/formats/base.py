@@ -72,10 +72,11 @@ def positions(wanted: Sequence[str], names: Iterable[str], place: str) -> list[i
 
 
 def lacking(place: str, kind: str, wanted: Sequence[str], names: Iterable[str], remedy: str = "") -> SpecDecError:
-    """The error for a file that has other `names` than the two that are `wanted`."""
+    """The error for a file that has other `names` than those that are `wanted`."""
     found = ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
     remedy = remedy or "Set data.source and data.target to two that it has, or use a file with both."
-    return SpecDecError(f"{place} does not have the {kind} {wanted[0]!r} and {wanted[1]!r}: it has {found}. {remedy}")
+    absent = " and ".join(map(repr, wanted))
+    return SpecDecError(f"{place} does not have the {kind} {absent}: it has {found}. {remedy}")
 
 
 def _folded(name: str) -> str:

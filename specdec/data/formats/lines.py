@@ -16,6 +16,7 @@ from specdec.errors import SpecDecError
 
 MAX_LINE_LENGTH = 1_000_000  # characters
 GZIP_MARK = b"\x1f\x8b"
+BOM = "\ufeff"
 UNFINISHED = "\ufffd"  # how the first bytes of a character read until its last has come
 ENCODING_REMEDY = "Save it as UTF-8, or set data.encoding to its encoding, such as cp1252 or utf-16-le."
 _CHUNK = 1 << 16
@@ -42,16 +43,19 @@ def reporting_damage(name: str | Path, *parser_errors: type[Exception]) -> Itera
         raise SpecDecError(f"{name} is cut off or damaged ({error}). Copy it again.") from error
 
 
-def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
+def read_lines(path: Path, encoding: str | None = None, exact: bool = False) -> Iterator[str]:
     with open_binary(path) as stream:
-        yield from chain.from_iterable(arriving_lines(stream, str(path), encoding))
+        yield from chain.from_iterable(arriving_lines(stream, str(path), encoding, exact))
 
 
-def arriving_lines(stream: BufferedIOBase, name: str, encoding: str | None = None) -> Iterator[list[str]]:
+def arriving_lines(
+    stream: BufferedIOBase, name: str, encoding: str | None = None, exact: bool = False
+) -> Iterator[list[str]]:
     """Yield lines in groups as they arrive, so that a pipe is answered without waiting for its end.
 
     Only a line feed or CRLF ends a line. Text is in the encoding that its byte-order mark declares, or else in
-    `encoding` or UTF-8, and comes out with its accents composed (NFC).
+    `encoding` or UTF-8, and comes out with its accents composed (NFC). `exact` lines are as they were written,
+    each with its ending, and `tidied` makes the usual ones of them.
     """
     pending, count = "", 0
     with reporting_damage(name):
@@ -68,14 +72,19 @@ def arriving_lines(stream: BufferedIOBase, name: str, encoding: str | None = Non
                     raise _too_long(f"{name}, line {count + 1},")
                 if lines:
                     count += len(lines)
-                    yield _tidied(lines)
+                    yield [f"{line}\n".lstrip(BOM) if exact else tidied(line) for line in lines]
         except UnicodeError as error:
             count += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
             raise SpecDecError(f"{name}, line {count + 1}, is not {encoding.upper()}. {ENCODING_REMEDY}") from error
     if not count and "\r" in pending.rstrip("\r"):
         raise SpecDecError(f"{name} ends its lines with carriage returns alone. Save it with line feeds.")
     if pending.strip("\ufeff\x1a"):  # DOS ends a file with Ctrl-Z
-        yield _tidied([pending.rstrip("\x1a")])
+        last = pending.rstrip("\x1a")
+        yield [last.lstrip(BOM) if exact else tidied(last)]
+
+
+def tidied(line: str) -> str:
+    return composed(line.rstrip("\r\n").lstrip(BOM))
 
 
 def one_line(text: str) -> str:
@@ -87,18 +96,14 @@ def clean(text: str, place: str) -> str:
     """Text from a field or an element, in the form and within the limit of a line of a text file."""
     if len(text) > MAX_LINE_LENGTH:
         raise _too_long(place)
-    return _composed(text.replace("\r\n", "\n")).strip()
+    return composed(text.replace("\r\n", "\n")).strip()
 
 
 def _too_long(place: str) -> SpecDecError:
     return SpecDecError(f"{place} has over {MAX_LINE_LENGTH:,} characters. Split it up with line feeds.")
 
 
-def _composed(text: str) -> str:
+def composed(text: str) -> str:
     """NFC takes quadratic time over a run of accents, so a long text is parted within any such run."""
     parts = re.split(r"([^\w\0-\x7f]{100})", text) if len(text) > 1000 and not text.isascii() else [text]
     return "".join([unicodedata.normalize("NFC", part) for part in parts])
-
-
-def _tidied(lines: list[str]) -> list[str]:
-    return [_composed(line.rstrip("\r").lstrip("\ufeff")) for line in lines]

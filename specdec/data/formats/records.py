@@ -25,14 +25,15 @@ class _Records(Split):
     def examples(self) -> Iterator[TextExample]:
         names, at = None, None
         for place, record in (item for file in self.files for item in self._records(file)):
-            nests = [name for name in record if name.strip().lower() == NEST and isinstance(record[name], dict)]
-            record |= record.pop(nests[0]) if nests else {}
+            record = unnested(record)
             if names != list(record):
                 names, at = list(record), positions(self.sides, record, place)
             if at is None:
                 raise lacking(place, "fields", self.sides, record)
             values = list(record.values())
-            source, target = (_texts(values[index], side, place) for index, side in zip(at, self.sides, strict=True))
+            source, target = (
+                field_texts(values[index], side, place) for index, side in zip(at, self.sides, strict=True)
+            )
             if len(target) > 1 and self._lists(place, len(source) > 1) == "sentences":
                 target = ["\n".join(target)]
             yield clean("\n".join(source), place), [clean(text, place) for text in target or [""]]
@@ -57,14 +58,7 @@ class JsonLines(_Records):
         for number, line in enumerate(self.lines(file), 1):
             if line.strip():
                 place = f"{file}, line {number},"
-                try:
-                    if not isinstance(record := json.loads(line, strict=False), dict):
-                        raise ValueError("it is another kind of value")
-                except (ValueError, RecursionError) as error:
-                    raise SpecDecError(
-                        f"{place} is not a JSON object ({error}). Put one object on each line, in no array."
-                    ) from error
-                yield place, record
+                yield place, json_record(line, place)
 
 
 class Parquet(_Records):
@@ -82,7 +76,24 @@ class Parquet(_Records):
                 raise ValueError(f"{number:,} of its {table.metadata.num_rows:,} rows can be read")
 
 
-def _texts(value: Any, name: str, place: str) -> list[str]:
+def json_record(line: str, place: str) -> dict[str, Any]:
+    try:
+        if not isinstance(record := json.loads(line, strict=False), dict):
+            raise ValueError("it is another kind of value")
+    except (ValueError, RecursionError) as error:
+        raise SpecDecError(
+            f"{place} is not a JSON object ({error}). Put one object on each line, in no array."
+        ) from error
+    return record
+
+
+def unnested(record: dict[str, Any]) -> dict[str, Any]:
+    """`record`, with the fields under `translation` among its own."""
+    nest = next((name for name in record if name.strip().lower() == NEST and isinstance(record[name], dict)), None)
+    return record if nest is None else {name: record[name] for name in record if name != nest} | record[nest]
+
+
+def field_texts(value: Any, name: str, place: str) -> list[str]:
     texts = [text for text in (value if isinstance(value, list) else [value]) if text is not None]
     if not all(isinstance(text, str) for text in texts):
         raise SpecDecError(f"{place} has {value!r:.40} in the field {name!r}. Put text there.")

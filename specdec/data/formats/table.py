@@ -13,9 +13,10 @@ from specdec.errors import SpecDecError
 
 log = logging.getLogger(__name__)
 
-_HEAD = 50  # lines in which to find the header
+HEAD = 50  # lines in which to find the header
 _USUAL_NAMES = [["source", "target"], ["src", "tgt"], ["src", "trg"]]
-_SENTENCE = re.compile(r"\S+ .*[.!?]\W?|.*[。！？]|(\S+ ){5}.+", re.S)  # a column's name is not one
+SENTENCE = re.compile(r"\S+ .*[.!?]\W?|.*[。！？]|(\S+ ){5}.+", re.S)  # a column's name is not one
+_FORMULA = re.compile(r"[\t\r\n]|\s*([=@＝＠]|[-+－＋](?![\d.,]*%?$))")  # how a spreadsheet knows one
 _QUOTES = {  # how they stand in a line of TSV
     "opening": r'(^|\t)"',
     "doubled": r'(^|\t)"[^"\t]*""',
@@ -28,17 +29,13 @@ Row = tuple[int, list[str]]  # the number of its first line, and its cells
 
 class Table(Split):
     def examples(self) -> Iterator[TextExample]:
-        [file], quoted = self.files, self.reading.quoted
-        wanted, head = self.reading.columns or list(self.sides), list(islice(self.lines(file), _HEAD))
-        heads = {
-            separator: list(self._rows(head, separator, separator != "\t" if quoted is None else quoted, strict=False))
-            for separator in self.reading.separator or "\t;|,"
-        }
-        if len(head) < _HEAD and not all(heads.values()):
+        [file] = self.files
+        wanted, head = self.reading.columns or list(self.sides), list(islice(self.lines(file), HEAD))
+        heads = self.heads(head)
+        if len(head) < HEAD and not all(heads.values()):
             return
         separator, start, columns = self._by_header(heads, wanted) or self._by_number(heads, wanted)
-        if quoted is None:
-            quoted = separator != "\t" or (start > 0 and head[start - 1].endswith('"')) or self._tsv_is_quoted(start)
+        quoted = self.is_quoted(separator, start, head)
         first: list[str] = []
         for number, cells in self._rows(self.lines(file), separator, quoted):
             first = first if first and number != start else cells
@@ -47,13 +44,31 @@ class Table(Split):
             place = f"{file}, line {number},"
             if start and {first[at].lower() for at in columns} <= set(map(str.lower, cells)):
                 raise SpecDecError(f"{place} is a second header, which differs from line {start}. Make them one.")
-            fits = len(cells) == len(first) or (self.reading.ragged and not any(cells[len(first) :]))
-            if not fits or len(cells) <= max(columns):
-                raise SpecDecError(
-                    f"{place} has {len(cells)} of {len(first)} cells. Fill in a missing one, quote any that holds "
-                    f"{separator!r}, or remove a note. If rows differ only in empty last cells, set data.ragged=true."
-                )
+            self.check_width(cells, len(first), max(columns), separator, place)
             yield clean(cells[columns[0]], place), [clean(cells[columns[1]], place)]
+
+    def heads(self, head: list[str]) -> dict[str, list[Row]]:
+        """The rows of the first lines, under each separator that the table may have."""
+        quoted = self.reading.quoted
+        return {
+            separator: list(self._rows(head, separator, separator != "\t" if quoted is None else quoted, strict=False))
+            for separator in self.reading.separator or "\t;|,"
+        }
+
+    def is_quoted(self, separator: str, start: int, head: list[str]) -> bool:
+        """`start` is the header's line, or 0."""
+        if self.reading.quoted is not None:
+            return self.reading.quoted
+        return separator != "\t" or (start > 0 and head[start - 1].endswith('"')) or self._tsv_is_quoted(start)
+
+    def check_width(self, cells: list[str], width: int, column: int, separator: str, place: str) -> None:
+        """`column` is the last that is read."""
+        fits = len(cells) == width or (self.reading.ragged and not any(cells[width:]))
+        if not fits or len(cells) <= column:
+            raise SpecDecError(
+                f"{place} has {len(cells)} of {width} cells. Fill in a missing one, quote any that holds "
+                f"{separator!r}, or remove a note. If rows differ only in empty last cells, set data.ragged=true."
+            )
 
     def _by_header(self, heads: dict[str, list[Row]], wanted: list[str]) -> tuple[str, int, list[int]] | None:
         """The separator, the header's line and the two sides' columns. Rows above the header are titles."""
@@ -113,8 +128,11 @@ class Table(Split):
         return "doubled" in signs
 
     def _rows(self, lines: Iterable[str], separator: str, quoted: bool, strict: bool = True) -> Iterator[Row]:
-        """The rows that are not blank. A zero byte stands in for a carriage return, at which `csv` would end one."""
-        csv.field_size_limit(max(csv.field_size_limit(), _HEAD * (MAX_LINE_LENGTH + 1)))
+        return (row for row in self.all_rows(lines, separator, quoted, strict) if any(row[1]))
+
+    def all_rows(self, lines: Iterable[str], separator: str, quoted: bool, strict: bool = True) -> Iterator[Row]:
+        """Blank rows too. A zero byte stands in for a carriage return, at which `csv` would end a row."""
+        csv.field_size_limit(max(csv.field_size_limit(), HEAD * (MAX_LINE_LENGTH + 1)))
         reader = csv.reader(
             (line.replace("\r", "\0").rstrip(" ") + "\n" for line in lines),
             delimiter=separator,
@@ -126,8 +144,8 @@ class Table(Split):
         try:
             for row in reader:
                 cells = [cell.replace("\0", "\r").strip() for cell in row]
-                if any(cells) and not (number == 1 and re.fullmatch("sep=.?", "".join(cells))):  # a hint for Excel
-                    yield number, cells
+                hint = number == 1 and re.fullmatch("sep=.?", "".join(cells))  # for Excel
+                yield number, [] if hint else cells
                 number = reader.line_num + 1
         except csv.Error as error:
             raise SpecDecError(
@@ -136,9 +154,14 @@ class Table(Split):
             ) from error
 
 
+def as_text(cell: str) -> str:
+    """A cell that no spreadsheet takes for a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
 def _numbers(names: list[str]) -> list[int] | None:
     return [int(name) - 1 for name in names] if all(map(str.isdecimal, names)) else None
 
 
 def _is_example(cells: list[str]) -> bool:
-    return sum(bool(_SENTENCE.fullmatch(cell)) for cell in cells) > 1
+    return sum(bool(SENTENCE.fullmatch(cell)) for cell in cells) > 1

@@ -1,0 +1,140 @@
+"""The work of `task=generate`: from an input's entries to the text that is written, a window at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from io import BufferedIOBase
+from pathlib import Path
+from typing import NamedTuple
+
+from specdec.api.decoder import Decoder
+from specdec.api.documents import Document, requests_of
+from specdec.api.requests import check_prefixes
+from specdec.api.results import Generation, best_first
+from specdec.console import progress
+from specdec.data.formats.lines import read_lines
+from specdec.data.inputs.base import Entry, Input, Output
+from specdec.data.prepared import chunks
+from specdec.decoding.settings import Settings
+from specdec.errors import SpecDecError
+from specdec.evaluation.trace import print_trace
+
+_SCORED = ("text", "score", "logprobs", "token_ids", "finish_reason", "truncated")
+_BLANK = Generation("", [], "eos", 0, 0, 0, 0.0, [])
+
+
+class Targets(NamedTuple):
+    """A file with an output to score for each source."""
+
+    file: Path
+    encoding: str | None
+
+
+class _Item(NamedTuple):
+    entry: Entry
+    index: int  # among the sources, from 0
+    target: str
+
+
+def output_parts(settings: Settings, scoring: bool) -> Sequence[str]:
+    """The fields of `Generation` that are written."""
+    if scoring or settings.scored:
+        return (*_SCORED, "hypotheses") if settings.num_return_sequences > 1 and not scoring else _SCORED
+    return ("text",)
+
+
+@dataclass
+class Answerer:
+    decoder: Decoder
+    settings: Settings
+    kind: Input
+    name: str  # the input's, for messages
+    targets: Targets | None
+    trace: bool
+    window: int  # entries that are decoded together
+
+    def __post_init__(self) -> None:
+        self.parts = output_parts(self.settings, bool(self.targets))
+        self.results, self.counts = self.decoder.results(), Counter[str]()
+
+    def check(self, stream: BufferedIOBase) -> int:
+        """Find whatever would be refused, before the long work starts. Returns the number of entries."""
+        count = 0
+        for window in self._windows(stream, 0):
+            count += len(window)
+            if self.targets or not self.settings.truncate:
+                self._documents(window)
+        return count
+
+    def answers(self, stream: BufferedIOBase, skip: int, total: int | None, quiet: bool) -> Iterator[str]:
+        """Yield whole entries of the output, in order, for those after the first `skip`."""
+        with progress("Lines", total, skip, hidden=quiet or self.trace) as advance:
+            for window in self._windows(stream, skip):
+                documents = self._documents(window)
+                self._decode(list(documents.values()), len(window), advance)
+                yield "".join(self._written(item.entry, documents.get(item)) + item.entry.ending for item in window)
+
+    def _windows(self, stream: BufferedIOBase, skip: int) -> Iterator[list[_Item]]:
+        targets, entries, sources = read_lines(*self.targets) if self.targets else None, 0, 0
+        for arrived in self.kind.entries(stream):
+            items = []
+            for entry in arrived:
+                target = next(targets, None) if targets and entry.source is not None else ""
+                if target is None:
+                    raise self._unaligned("fewer")
+                items.append(_Item(entry, sources, target))
+                sources += entry.source is not None
+            yield from chunks(items[max(skip - entries, 0) :], self.window)
+            entries += len(items)
+        if targets and next(targets, None) is not None:
+            raise self._unaligned("more")
+        check_prefixes(self.settings, sources)
+
+    def _unaligned(self, how: str) -> SpecDecError:
+        return SpecDecError(f"targets has {how} lines than {self.name} has sources. Give a target for each source.")
+
+    def _documents(self, window: list[_Item]) -> dict[_Item, Document]:
+        """For each item that is not blank."""
+        maker, settings = self.decoder.maker, self.settings
+        items = [item for item in window if (item.entry.source or "").strip() or item.target.strip()]
+        sources = [item.entry.source or "" for item in items]
+        names = [f"{self.name}, line {item.entry.line}," for item in items]
+        if self.targets is None:
+            documents = maker.documents(sources, settings, [item.index for item in items], names)
+        else:
+            encoded = maker.sources.encode(sources, settings, names)
+            places = [f"{self.targets.file}, line {item.index + 1}," for item in items]
+            requests = maker.scoring_requests(encoded, [item.target for item in items], settings, places)
+            documents = [Document(name, settings, [], [[one]]) for name, one in zip(names, requests, strict=True)]
+        return dict(zip(items, documents, strict=True))
+
+    def _decode(self, documents: list[Document], entries: int, advance: Callable[[int], None]) -> None:
+        """The bar counts entries, each of which may have any number of requests."""
+        engine, requests, done = self.decoder.engine, requests_of(documents), 0
+
+        def finished(more: int) -> None:
+            nonlocal done
+            advance((done + more) * entries // len(requests) - done * entries // len(requests))
+            done += more
+
+        engine.run(requests, finished)
+        advance(0 if requests else entries)
+        for document in documents if self.trace and self.decoder.tokenizer else ():
+            for text, own in zip(document.texts, document.sentences, strict=False):
+                for request in own:
+                    print_trace(text, request, self.decoder.tokenizer, engine.generation.eos)
+
+    def _written(self, entry: Entry, document: Document | None) -> str:
+        if entry.source is None:
+            return entry.kept
+        if document is None:
+            blank = replace(_BLANK, text=entry.source if self.settings.split else "")
+            result = best_first([blank] * self.settings.num_return_sequences)
+        else:
+            result = self.results(document)
+        cut = any(one.finish_reason == "length" for one in result.hypotheses) and not self.targets
+        self.counts.update(written=1, sources=result.truncated, outputs=cut)
+        output: Output = {part: getattr(result, part) for part in self.parts}
+        if "hypotheses" in output:
+            output["hypotheses"] = [{part: getattr(one, part) for part in _SCORED} for one in result.hypotheses]
+        return self.kind.written(entry, output)

@@ -12,12 +12,12 @@ from rich import box
 from rich.console import Console
 from rich.text import Text
 
+from specdec.data.formats.table import as_text
 from specdec.storage.files import write_text
 
 ENDINGS = (".md", ".csv", ".tex")
 
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")  # an underscore inside a word is no emphasis
-_FORMULA = re.compile(r"[\t\r\n]|\s*([=@＝＠]|[-+－＋](?![\d.,]*%?$))")  # how a spreadsheet knows one
 _LATEX = str.maketrans(
     {
         **{special: f"\\{special}" for special in "#$%&_{}"},
@@ -123,8 +123,7 @@ def _as_markdown(text: str) -> str:
 def _as_csv(cell: Cell) -> str | float:
     if isinstance(cell, Number):
         return cell.value
-    text = re.sub(r"\r\n?", "\n", cell)  # the writer would not quote a lone carriage return, which ends a row
-    return f"'{text}" if _FORMULA.match(text) else text
+    return as_text(re.sub(r"\r\n?", "\n", cell))  # the writer would not quote a lone carriage return, which ends a row
 
 
 def _as_latex(text: str) -> str:

@@ -15,8 +15,8 @@ def main(workload: Workload, options: argparse.Namespace) -> None:
     engine, block = decoder.engine, options.block_size
     assert engine.drafter is not None
     sources = workload.sources(decoder, options.split, options.limit)
-    step = engine.cost.seconds(1, 1)
-    cost = engine.drafter.seconds(1, 1) / step
+    step = engine.round.cost.seconds(1, 1)
+    cost, wide = engine.drafter.seconds(1, 1) / step, engine.round.cost.seconds(1, block + 1) / step
     begun = time.perf_counter()
     engine.generate(sources, engine.settings({"batch_size": 1, "max_new_tokens": 1}))
     encoding = time.perf_counter() - begun - step * len(sources)
@@ -35,9 +35,7 @@ def main(workload: Workload, options: argparse.Namespace) -> None:
         figures = (alpha, cost, predicted, slow / fast, encoding / plain.seconds)
         rows.append([str(temperature), str(block), *(f"{figure:.2f}" for figure in figures)])
     print_table(["temperature", "γ", "α", "c", "predicted", "measured", "encoder's share of plain"], rows)
-    print(
-        f"A verifier pass over {block + 1} tokens costs {engine.cost.seconds(1, block + 1) / step:.2f} of one over one."
-    )
+    print(f"A verifier pass over {block + 1} tokens costs {wide:.2f} of one over one.")
     print_setting(decoder, len(sources))
 
 

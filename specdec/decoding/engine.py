@@ -1,4 +1,4 @@
-"""The engine: requests go in with `add`, and each `step` is one round of draft, score, verify and advance."""
+"""The engine: requests go in with `add`, and each `step` takes a batch of them one round on."""
 
 import logging
 import math
@@ -6,30 +6,24 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from specdec.decoding.admission import MARGIN, new_request
-from specdec.decoding.beam import Beams
-from specdec.decoding.draft_length.auto import AutoDraftLength
-from specdec.decoding.draft_length.costs import PassCost
-from specdec.decoding.drafters.base import Draft, Drafter
+from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.failures import out_of_memory, run_isolated
-from specdec.decoding.graphs.round import GraphedRounds, defer, widths
-from specdec.decoding.graphs.warming import stand_ins
-from specdec.decoding.groups import Outcomes, group_by_policy
+from specdec.decoding.graphs.round import GraphedRound
 from specdec.decoding.loop import SharedLoop
 from specdec.decoding.policy import Policy
 from specdec.decoding.request import Request
-from specdec.decoding.runner import CACHE_BYTES, ModelRunner
+from specdec.decoding.round import Round
+from specdec.decoding.runner import CACHE_BYTES
 from specdec.decoding.scheduler import Call, Scheduler
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.backends.threads import renew_after_fork, thread_count
-from specdec.models.devices import full_precision, total_memory, upload
+from specdec.models.devices import full_precision, total_memory
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.transformer import Transformer
 
@@ -49,12 +43,9 @@ class Engine:
         threads: int | None = None,
         max_queued: int = MAX_QUEUED,
     ) -> None:
-        self.verifier, self.generation, self.drafter = verifier, generation, drafter
-        self.threads, self.max_queued = threads, max_queued
-        self.runner, self.cost = ModelRunner(verifier), PassCost.of(verifier)
-        self.graphed = verifier.graphs and GraphedRounds(verifier.graphs, self.runner)
-        self._auto: dict[tuple[int, bool], AutoDraftLength] = {}  # by drafter, and by whether it samples
-        self._suspects: list[Request] = []  # those that the round is at work on, should it fail
+        self.verifier, self.generation, self.threads, self.max_queued = verifier, generation, threads, max_queued
+        self.round = GraphedRound(verifier, drafter, verifier.graphs) if verifier.graphs else Round(verifier, drafter)
+        self.runner = self.round.runner
         self._said: set[str] = set()
         self._start()
         renew_after_fork(self, Engine._start)
@@ -64,6 +55,14 @@ class Engine:
         max_batch = 32 if self.verifier.device.type == "cpu" else 128
         self.scheduler = Scheduler(max_batch, CACHE_BYTES // self.runner.column_bytes, self.max_queued)
         self._loop, self._stepping = SharedLoop(), threading.Lock()
+
+    @property
+    def drafter(self) -> Drafter | None:
+        return self.round.drafter
+
+    @drafter.setter
+    def drafter(self, drafter: Drafter | None) -> None:
+        self.round.drafter = drafter
 
     def add(self, *requests: Request, call: Call | None = None) -> None:
         """Queue requests, as a call of their own or as part of `call`. A full queue raises `QueueFullError`."""
@@ -80,108 +79,14 @@ class Engine:
         with self._computing():
             batch = self.scheduler.schedule()
             if batch:
-                run_isolated(self._round, batch, self._recover)
+                run_isolated(self.round, batch, self.round.recover)
             self.scheduler.retire()
         return batch
-
-    def _round(self, requests: list[Request]) -> None:
-        """Plain decoding and beam search are this same round, with empty blocks."""
-        requests = self._prefill(requests)
-        if not requests:
-            return
-        groups = group_by_policy(requests)
-        graphed = self.graphed if self.graphed and self.graphed.covers(groups) else None
-        draft, auto = self._draft(requests, deferred=graphed is not None)
-        if graphed:  # all that follows, and the drafter's network too, in one launch
-            width = next(width for width in widths(requests, self.drafter) if width >= draft.width)
-            outcomes, hidden = graphed.run(groups[0], draft, self._rollback(requests), width)
-        else:
-            hidden = self._score(requests, draft)
-            logits, outcomes = self.verifier.logits(hidden), {}  # (rows, block + 1, vocab)
-            for group in groups:
-                self._suspects = group.requests
-                outcomes |= group.verify(logits, draft)
-        self._advance(requests, outcomes, hidden)
-        if auto is not None:
-            auto.learn(outcomes)
-
-    def _prefill(self, requests: list[Request]) -> list[Request]:
-        """Bring new requests into the KV cache. Returns those with something to write: the rest only score."""
-        self._suspects = requests
-        for request, encoded, hidden in self.runner.assign(requests):
-            if request.states is not None:
-                request.states.source, request.states.target = encoded, [] if hidden is None else [*hidden]
-            if request.logprobs is not None and hidden is not None and len(request.logprobs) < len(request.tokens):
-                tokens = upload(request.tokens, hidden.device)[:, None]
-                request.logprobs = self.verifier.logits(hidden).log_softmax(-1).gather(1, tokens)[:, 0].tolist()
-            if len(request.tokens) == request.limit:
-                request.finish_reason = request.ending(request.tokens[-1], request.limit)
-        writing = [request for request in requests if request.finish_reason is None]
-        if writing:
-            self.runner.assign(writing)
-        return writing
-
-    def _draft(self, requests: list[Request], deferred: bool) -> tuple[Draft, AutoDraftLength | None]:
-        """A block for each row, and what chose their lengths if the requests left that open."""
-        drafter, auto, rows = self.drafter, None, sum(request.settings.num_beams for request in requests)
-        drafting = self._suspects = [request for request in requests if request.block_size != 0]
-        draft = None
-        if drafter is not None and drafting:
-            propose = partial(defer, drafter) if deferred else drafter.draft
-            # Beside a fixed block the pass is that wide anyway, so the others fill it.
-            if widest := max(request.block_size or 0 for request in drafting):
-                sizes = [request.room(request.block_size or widest) for request in drafting]
-                draft = propose(drafting, sizes, None) if any(sizes) else None
-            else:
-                auto = self._auto_length(drafter, any(request.policy.samples for request in drafting))
-                draft = auto.draft(drafting, rows, propose)
-        if draft is None:
-            return Draft.empty(rows, self.verifier.device), auto
-        if len(drafting) < rows:
-            drafts = [request.block_size != 0 for request in requests for _ in range(request.settings.num_beams)]
-            draft = draft.spread(drafts)
-        return draft, auto
-
-    def _score(self, requests: list[Request], draft: Draft) -> Tensor:
-        """The verifier's one pass: its hidden states at each position of each block, and after it."""
-        last, block = self._rollback(requests), draft.to(self.verifier.device).tokens
-        return self.runner.forward(torch.cat([last, block], dim=1) if draft.width else last)
-
-    def _rollback(self, requests: list[Request]) -> Tensor:
-        """Cut each row's KV cache back to before its last token, which is all that rejecting takes. Returns those."""
-        self._suspects = requests
-        rows = [(request.prompt, output) for request in requests for output in request.outputs]
-        self.runner.rollback([len(prompt) + len(output) - 1 for prompt, output in rows])
-        return upload([(output or prompt)[-1:] for prompt, output in rows], self.verifier.device)
-
-    def _advance(self, requests: list[Request], outcomes: Outcomes, hidden: Tensor) -> None:
-        self._suspects, row, parents = requests, 0, dict[int, int]()
-        for request in requests:
-            outcome = outcomes[request]
-            if isinstance(outcome, Beams):
-                parents |= {row + beam: row + parent for beam, parent in enumerate(outcome.parents)}
-                request.advance_beams(outcome)
-            else:
-                if request.states is not None:
-                    request.states.target[len(request.tokens) :] = hidden[row].unbind()
-                request.advance(outcome)
-            row += request.policy.num_beams
-        self.runner.fork(parents)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
         with self._stepping, thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
             yield
-
-    def _recover(self) -> list[Request]:
-        """After a round that did not end, which may have left a cache half written. Returns whom it was at work on."""
-        self.runner.clear()
-        return self._suspects
-
-    def _auto_length(self, drafter: Drafter, samples: bool) -> AutoDraftLength:
-        if (id(drafter), samples) not in self._auto:
-            self._auto[id(drafter), samples] = AutoDraftLength(drafter, self.cost, samples, self.verifier.device)
-        return self._auto[id(drafter), samples]
 
     # The rest makes requests, and waits for them.
 
@@ -255,31 +160,20 @@ class Engine:
         """Measure now what `block_size="auto"` would otherwise measure in its first call."""
         if self.drafter is not None:
             with thread_count(self.threads):
-                self.cost.seconds(1, 1)
+                self.round.cost.seconds(1, 1)
                 self.drafter.seconds(1, 1)
 
     def warm_up(self, sources: Sequence[list[int]], settings: Settings) -> None:
         """On a GPU, capture every graph that decoding `sources` can need, so that no timing includes a capture."""
-        requests = self.requests(sources, settings)
-        if not (requests and self.graphed and self.graphed.covers(group_by_policy(requests))):
-            return
-        self.calibrate()
-        with self._computing():
-            for batch, draft, width in stand_ins(requests, self.drafter, self.scheduler.max_batch):
-                [group] = group_by_policy(self._prefill(batch))
-                self.graphed.run(group, draft, self._rollback(batch), width)
-            batch_size = min(len(requests), settings.batch_size or self.scheduler.max_batch)
-            for runner in self.graphed.runners:
-                runner.warm_up_encoder([len(request.source) for request in requests], batch_size)
+        if self.verifier.graphs and (requests := self.requests(sources, settings)):
+            self.calibrate()
+            with self._computing():
+                self.round.warm_up(requests, min(len(requests), settings.batch_size or self.scheduler.max_batch))
 
     def clear(self) -> None:
         """Free the KV caches, which otherwise stay as large as the largest batch has made them."""
         with self._stepping:
-            self.runner.clear()
-            if self.graphed:
-                self.graphed.clear()
-            if self.drafter is not None:
-                self.drafter.clear()
+            self.round.clear()
 
     def _say_once(self, message: str) -> None:
         if message not in self._said:

@@ -1,10 +1,14 @@
 """The baseline with no verifier: the drafter's blocks are the output."""
 
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
+from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.drafters.spec import BlockDrafter
 from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request, Verdict, until_eos
+from specdec.decoding.round import Round
 from specdec.errors import SpecDecError
+from specdec.models.io.checkpoint import GenerationConfig
+from specdec.models.transformer import Transformer
 
 
 def decodes_alone(drafter: object) -> bool:
@@ -12,8 +16,14 @@ def decodes_alone(drafter: object) -> bool:
 
 
 class UnverifiedEngine(Engine):
-    def _round(self, requests: list[Request]) -> None:
-        drafter, self._suspects = self.drafter, requests
+    def __init__(self, verifier: Transformer, generation: GenerationConfig, drafter: Drafter | None) -> None:
+        super().__init__(verifier, generation)
+        self.round = _DraftOnly(verifier, drafter)
+
+
+class _DraftOnly(Round):
+    def __call__(self, requests: list[Request]) -> None:
+        drafter, self.suspects = self.drafter, requests
         if drafter is None or not decodes_alone(drafter):
             raise SpecDecError("Only a drafter with its own encoder can decode alone. Set drafter.path to one.")
         sizes = [min(r.block_size or drafter.largest_block, r.limit - len(r.tokens)) for r in requests]

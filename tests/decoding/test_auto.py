@@ -9,7 +9,7 @@ from specdec.api.pairing import drafter_for
 from specdec.decoding.draft_length import auto
 from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.drafters.base import Draft, Drafter
-from specdec.decoding.engine import Engine
+from specdec.decoding.round import Round
 from tests import tiny
 
 LENGTH = 60
@@ -64,16 +64,16 @@ def outputs():
 @pytest.fixture
 def setup(outputs, monkeypatch):
     def make(free=8, step=0.1):
-        machine, score = Machine(free), Engine._score
+        machine, score = Machine(free), Round.score
         drafter = Stepper(outputs, step, machine)
         engine = tiny.engine(drafter=drafter)
-        engine.cost = machine
+        engine.round.cost = machine
 
-        def timed(engine, requests, draft):
+        def timed(own, requests, draft):
             machine.now += machine.slowness * machine.seconds(len(requests), draft.width + 1)
-            return score(engine, requests, draft)
+            return score(own, requests, draft)
 
-        monkeypatch.setattr(Engine, "_score", timed)
+        monkeypatch.setattr(Round, "score", timed)
         monkeypatch.setattr(auto, "time", types.SimpleNamespace(perf_counter=lambda: drafter.now + machine.now))
         return engine, drafter
 
@@ -125,7 +125,7 @@ def test_a_stall_of_the_machine_does_not_end_drafting(setup, monkeypatch):
 def test_a_slow_spell_is_not_believed_for_good(setup):
     engine, drafter = setup()
     for _ in range(100):
-        engine._auto_length(drafter, False).experience.drafting.record(15.0, 1.0)
+        engine.round.auto_length(drafter, False).experience.drafting.record(15.0, 1.0)
     run(engine, SOURCES[:24])
     assert run(engine, SOURCES[:2]).rounds < 2 * LENGTH / 3
 
@@ -134,7 +134,7 @@ def test_a_machine_that_slows_down_goes_on_drafting(setup):
     engine, _ = setup(step=0.3)
     run(engine, SOURCES[:8])
     before = run(engine, SOURCES[:4])
-    engine.cost.slowness = 5
+    engine.round.cost.slowness = 5
     run(engine, SOURCES[:4])
     assert max(before.rounds, run(engine, SOURCES[:4]).rounds) < 4 * LENGTH / 3
 

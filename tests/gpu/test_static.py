@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from specdec.decoding.graphs.round import StaticRound
+from specdec.decoding.graphs.static import StaticRound
 from specdec.models import devices
 from specdec.models.backends import cuda_graphs
 from specdec.models.backends.cuda_graphs import CaptureError, CudaCapture, Graphs, Uncaptured
@@ -64,7 +64,7 @@ def assert_same_rounds(static, ordinary, sources, **settings):
 def test_a_static_round_equals_the_ordinary_one(kind, settings):
     verifier = tiny.network(**SHAPES["t5" if "beta" in settings else "sinusoidal"])
     static, ordinary = static_engine(verifier, kind), engine_for(verifier, kind)
-    with mock.patch.object(static, "_score", side_effect=AssertionError("a round ran eagerly")):
+    with mock.patch.object(static.round, "score", side_effect=AssertionError("a round ran eagerly")):
         assert_same_rounds(static, ordinary, tiny.sources(7), max_new_tokens=12, batch_size=5, **settings)
 
 
@@ -95,7 +95,7 @@ def test_requests_that_no_one_graph_holds_run_eagerly_beside_those_that_do():
         ]
         with tiny.on_device():
             outputs.append([request.tokens for request in engine.run(requests)])
-    assert outputs[0] == outputs[1] and static.graphed.runners
+    assert outputs[0] == outputs[1] and static.round._table
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,13 @@ from dataclasses import replace
 from specdec.decoding.drafters.base import Draft, Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.network import NetworkDrafter
-from specdec.decoding.graphs.round import FEWEST_COLUMNS, Deferred, widths
+from specdec.decoding.graphs.static import FEWEST_COLUMNS, Deferred, widths
 from specdec.decoding.request import Request, States
 from specdec.models.backends.cuda_graphs import ladder
 
 
 def stand_ins(
-    requests: list[Request], drafter: Drafter | None, max_batch: int
+    requests: list[Request], drafter: Drafter | None, batch_size: int
 ) -> Iterator[tuple[list[Request], Draft, int]]:
     """A batch, its draft and that draft's width for each graph. The largest come first, so the arenas grow once."""
     like = max(requests, key=lambda request: len(request.source))
@@ -20,7 +20,7 @@ def stand_ins(
     longest = max(len(request.prompt) + request.limit - 1 for request in requests)
     sizes = [width for width in widths(requests, drafter) if width < 2 * longest]
     model = drafter.model if isinstance(drafter, CombinedDrafter) else drafter
-    for batch in _down_from(min(len(requests), like.settings.batch_size or max_batch), 1):
+    for batch in _down_from(batch_size, 1):
         for columns in _down_from(longest + sizes[-1] + 2, FEWEST_COLUMNS):
             for width in reversed(sizes):
                 if (length := min(columns - width - 2, longest)) < shortest:

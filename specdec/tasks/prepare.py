@@ -1,14 +1,16 @@
 """`task=prepare`: learn the vocabulary and tokenise the training split. Training does this itself when needed."""
 
-from specdec.api.pretrained import read_model
+from specdec.api.pretrained import folder_tokenizer, read_model
 from specdec.config import Config
 from specdec.config.data import DataConfig
-from specdec.data.prepared import Prepared, joint_vocabulary, prepare
-from specdec.data.tokenizers import Tokenizer, read_tokenizer
+from specdec.data.prepared import Prepared, prepare, run_vocabulary
+from specdec.data.tokenizers import Tokenizer
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io.locating import locate
+from specdec.storage.records import read_json
 from specdec.tasks import corpora, inputs
+from specdec.training.resuming import RECIPE_FILE
 
 
 def run(config: Config) -> None:
@@ -24,9 +26,9 @@ def vocabulary(config: Config) -> Tokenizer:
         raise SpecDecError("data.dictionary and data.tokenizer are both set. Set one of them to null.")
     model = inputs.verifier_path(config) if config.verifier.path else data.tokenizer
     if not model:
-        return _subwords(data) if data.dictionary else joint_vocabulary(corpora.split(data, "train"), data.vocab_size)
+        return _subwords(data) if data.dictionary else _learned(config)
     path = locate(model)
-    tokenizer = read_model(path).tokenizer if path.is_file() else read_tokenizer(path)  # a folder's weights stay unread
+    tokenizer = read_model(path).tokenizer if path.is_file() else folder_tokenizer(path)
     if tokenizer is None:
         raise SpecDecError(f"{model} has no tokenizer, and task={config.task} needs one. Put its files there.")
     if not data.dictionary:
@@ -37,6 +39,12 @@ def vocabulary(config: Config) -> Tokenizer:
             f"{model} was not trained with {data.dictionary}. Set data.dictionary to its own, or to null."
         )
     return named
+
+
+def _learned(config: Config) -> Tokenizer:
+    recipe = config.output_path / RECIPE_FILE
+    began_with = read_json(recipe).get("the vocabulary (content)") if recipe.exists() else None
+    return run_vocabulary(corpora.split(config.data, "train"), config.data.vocab_size, began_with)
 
 
 def _subwords(data: DataConfig) -> Tokenizer:

@@ -18,13 +18,14 @@ log = logging.getLogger(__name__)
 OmegaConf.register_new_resolver("if_set", lambda value, yes, no: no if value is None else yes, replace=True)
 
 _MEASURING = {"evaluate", "tune", "analyse"}
-_DRAFTING = {"generate", "serve", *_MEASURING}
+_DRAFTING = {"generate", "transcribe", "serve", *_MEASURING}
 _DECODING = {"adapt", *_DRAFTING}
 _MAKING_DATA = {"train", "distill", "prepare"}
 _TRAINING = {"train", "adapt"}
 _READERS = {  # the tasks that read a key, or the keys under it; the longest match counts, and with none all do
     "input": {"score", *_DECODING} - {"serve"},
-    **{name: {"generate"} for name in ("input_format", "output", "output_field", "targets", "trace")},
+    "output": {"generate", "transcribe"},
+    **{name: {"generate"} for name in ("input_format", "output_field", "targets", "trace")},
     **{name: {"evaluate", "dashboard", *_TRAINING} for name in ("logger", "loggers")},
     "verifier": {"export", *_DECODING, *_MAKING_DATA},
     "drafter.path": {"export", *_DRAFTING},
@@ -43,6 +44,7 @@ _READERS = {  # the tasks that read a key, or the keys under it; the longest mat
     **{f"evaluation.{name}": {"train", "score", *_MEASURING} for name in ("metric", "language", "tokenize")},
     "objective": {"score", "evaluate", "tune", *_TRAINING},
     "serve": {"serve"},
+    "transcribe": {"transcribe", "evaluate"},
     "tuning": {"tune"},
     "analysis": {"analyse"},
     "adapt": {"adapt"},

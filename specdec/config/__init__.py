@@ -19,6 +19,7 @@ from specdec.config.training import (
     VerifierConfig,
 )
 from specdec.decoding.settings import NAMES
+from specdec.decoding.speech_options import Options
 
 
 @dataclass
@@ -43,6 +44,7 @@ class Config:
     drafter_precision: str = "auto"
     threads: Count | None = None
     decoding: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(NAMES))
+    transcribe: Options = field(default_factory=Options)
     evaluation: EvaluationConfig = field(default_factory=EvaluationConfig)
     tuning: TuningConfig = field(default_factory=TuningConfig)
     analysis: AnalysisConfig = field(default_factory=AnalysisConfig)

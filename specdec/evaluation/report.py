@@ -15,6 +15,7 @@ Report = Mapping[str, Any]
 _SPEEDS = {  # each figure's title and format
     "ms_per_example": ("ms an\nexample", "{:,.1f}"),
     "ms_per_token": ("ms a\ntoken", "{:.2f}"),
+    "times_real_time": ("speed in\nreal time", "{:.1f}×"),
     "speed_up_vs_greedy": ("speed-up\nvs greedy", "{:.2f}×"),
     "speed_up_vs_beam": ("speed-up\nvs beam", "{:.2f}×"),
     "tokens_per_round": ("tokens\na round", "{:.2f}"),

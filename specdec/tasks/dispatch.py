@@ -17,6 +17,7 @@ from specdec.tracking import Loggers
 
 TASKS = {
     "generate": "Write one line of output for each line of input.",
+    "transcribe": "Write text or subtitles for recordings, with Whisper (needs the extra `speech`).",
     "serve": "Answer OpenAI's HTTP API for completions and transcriptions (needs the extra `serve`).",
     "evaluate": "Time and score greedy, beam search and SpecDec; write report.json and report.html.",
     "score": "Score a ready file of outputs against data.test, with no model.",

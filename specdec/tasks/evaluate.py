@@ -20,7 +20,7 @@ from specdec.evaluation.tables import ENDINGS
 from specdec.evaluation.trace import trace
 from specdec.storage.files import write_text
 from specdec.storage.records import write_record
-from specdec.tasks import benches
+from specdec.tasks import benches, recognition
 from specdec.tracking import log_table
 
 if TYPE_CHECKING:
@@ -33,6 +33,8 @@ _TABLES = [stem + ending for stem in ("report", "differences") for ending in END
 
 
 def run(config: Config, make_logger: Callable[[], "Logger"]) -> dict[str, float] | None:
+    if config.data.source == recognition.AUDIO:
+        return recognition.evaluate(config, make_logger)
     return launch(config, _evaluate, make_logger=make_logger)
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from specdec.api.requests import RequestMaker
-from specdec.api.transcription.options import OPTIONS, Options
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.logits_processors import LogitsProcessor
 from specdec.decoding.request import Request, States
 from specdec.decoding.settings import NAMES
+from specdec.decoding.speech_options import OPTIONS, Options
 from specdec.decoding.timestamps import TaskTokens, TimestampRules
 from specdec.errors import SpecDecError, unknown
 from specdec.models.io.speech import SpeechGenerationConfig

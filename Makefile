@@ -113,8 +113,12 @@ check-wheel: ## Install the wheel in a fresh environment, and run the README's e
 	$$fresh/bin/pip install $(QUIETLY) $$fresh/specdec-*.whl pytest && \
 	SPECDEC_INSTALLED=$$fresh OMP_NUM_THREADS=1 $$fresh/bin/pytest tests/manual/test_examples.py $(ARGS)
 
-bench: .venv/with-bench ## Time specdec beside transformers and CTranslate2
+bench: .venv/with-bench ## Time specdec beside transformers, CTranslate2 and faster-whisper
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+	$(if $(ARGS),,$(BIN)/python -m benchmarks.speech)
+
+bench-speech: .venv/with-bench ## Only Whisper's part of that
+	$(BIN)/python -m benchmarks.speech $(ARGS)
 
 gpu-check: $(READY) ## Check and time decoding and training on a GPU
 	$(BIN)/python -m benchmarks.gpu_check --out outputs/gpu_check $(ARGS)

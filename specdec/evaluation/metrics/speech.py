@@ -25,9 +25,8 @@ class NormalisedErrorRate:
         if language.english:
             if not spellings.exists():
                 log.warning("There is no %s, so British and American spellings count as different words.", spellings)
-            self._normalise = english_normalizer.EnglishTextNormalizer(
-                read_json(spellings) if spellings.exists() else {}
-            )
+            american = read_json(spellings) if spellings.exists() else {}
+            self._normalise = english_normalizer.EnglishTextNormalizer(american)
         kind = "English" if language.english else "basic"
         self.signature = f"WER by RapidFuzz's edit distance over {language.units}, after Whisper's {kind} normaliser"
 

@@ -62,6 +62,8 @@ def _download(name: str, revision: str | None) -> Path:
         _fetch(name, commit, WEIGHT_FILES)
     for file in SIDE_FILES:
         _fetch(name, commit, [file])
+    if model_type(folder) == "whisper":
+        _fetch(name, commit, ["normalizer.json"])  # for the word error rate
     for file in shards(folder):
         if not _fetch(name, commit, [file]):
             raise ValueError(f"HTTP 404: it has no {file}")

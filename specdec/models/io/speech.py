@@ -1,6 +1,6 @@
 """What a Whisper checkpoint says about decoding it: its task tokens, languages and timestamps."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from specdec.checks import Whole
@@ -64,7 +64,7 @@ def with_speech(
     forced = [token for _, token in options.get("forced_decoder_ids", ()) if "model_type" not in options]
     language = next((code for code, token in spoken.items() if token in forced), None)
     return SpeechGenerationConfig(
-        **vars(general) | {"banned_first": []},
+        **vars(replace(general, banned_first=[])),
         no_timestamps=no_timestamps,
         spoken=spoken,
         banned_first_word=general.banned_first,

@@ -7,7 +7,18 @@ from specdec.errors import QueueFullError, SpecDecError
 from specdec.moved import MovedModules
 
 if TYPE_CHECKING:
-    from specdec.api.public import Block, Decoder, Draft, Drafter, Generation, History, LogitsProcessor, Rule, load
+    from specdec.api.public import (
+        Block,
+        Decoder,
+        Draft,
+        Drafter,
+        Generation,
+        History,
+        LogitsProcessor,
+        Rule,
+        accelerate,
+        load,
+    )
 
 __version__ = "1.0.0"
 __all__ = [
@@ -21,6 +32,7 @@ __all__ = [
     "QueueFullError",
     "Rule",
     "SpecDecError",
+    "accelerate",
     "load",
 ]
 

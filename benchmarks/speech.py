@@ -64,8 +64,10 @@ def faster_whisper(options: argparse.Namespace, compute_type: str) -> System:
     from faster_whisper import WhisperModel
 
     def convert(folder: Path) -> None:
-        converter = ctranslate2.converters.TransformersConverter(str(locate(options.verifier)), ["tokenizer.json"])
-        converter.convert(str(folder), force=True)
+        model = str(locate(options.verifier))
+        ctranslate2.converters.TransformersConverter(model, copy_files=["tokenizer.json"]).convert(
+            str(folder), force=True
+        )
 
     folder = cached("benchmarks", ["faster-whisper", ctranslate2.__version__, options.verifier], convert)
     model = WhisperModel(str(folder), "cpu", compute_type=compute_type, cpu_threads=options.threads)

@@ -1,6 +1,7 @@
 """Audio from files and arrays, as pieces of mono samples at one rate. PyAV decodes and resamples."""
 
 import io
+import logging
 import os
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,6 +13,8 @@ import numpy as np
 import torch
 
 from specdec.errors import SpecDecError
+
+log = logging.getLogger(__name__)
 
 Audio = str | os.PathLike[str] | bytes | IO[bytes] | np.ndarray | torch.Tensor
 
@@ -93,12 +96,21 @@ def _file_pieces(audio: Any, rate: int) -> Iterator[np.ndarray]:
         for _ in range(round(late * 50)):
             yield np.zeros(rate // 50, np.float32)
         count = 0
-        for piece in _resampled(container.decode(stream), rate):
+        for piece in _resampled(_frames(container.demux(stream), audio_name(audio)), rate):
             count += len(piece)
             yield piece
         stated = 0 if container.format.name in _ESTIMATED else float((stream.duration or 0) * stream.time_base)
         if count / rate < 0.98 * stated - _MISSING_SECONDS:
             raise SpecDecError(f"{audio_name(audio)} is cut off after {count / rate:.1f} of {stated:.1f} seconds.")
+
+
+def _frames(packets: Iterable[Any], name: str) -> Iterator[Any]:
+    broken = False
+    for packet in packets:
+        broken |= packet.is_corrupt
+        yield from packet.decode()
+    if broken:  # as in a WAV file that is cut off, but also in a whole one that was written to a pipe
+        log.warning("%s has less audio than it announces. It may be cut off, and is read as far as it goes.", name)
 
 
 def _resampled(frames: Iterable[Any], rate: int) -> Iterator[np.ndarray]:

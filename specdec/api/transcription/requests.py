@@ -86,7 +86,10 @@ class WindowRequests:
         return len(self._task_tokens(None, timed))
 
     def language_of(self, request: Request) -> str:
-        return next(code for code, token in self.generation.spoken.items() if token == request.tokens[0])
+        for code, token in self.generation.spoken.items():
+            if token == request.tokens[0]:
+                return code
+        raise SpecDecError("Every language's token is banned, so none can be detected. Set language.")
 
     @torch.inference_mode()
     def no_speech_probability(self, request: Request) -> float:

@@ -44,7 +44,7 @@ _READERS = {  # the tasks that read a key, or the keys under it; the longest mat
     **{f"evaluation.{name}": {"train", "score", *_MEASURING} for name in ("metric", "language", "tokenize")},
     "objective": {"score", "evaluate", "tune", *_TRAINING},
     "serve": {"serve"},
-    "transcribe": {"transcribe", "evaluate"},
+    "transcribe": {"transcribe", "evaluate", "serve"},
     "tuning": {"tune"},
     "analysis": {"analyse"},
     "adapt": {"adapt"},

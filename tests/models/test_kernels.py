@@ -109,6 +109,24 @@ def test_native_scores_do_not_depend_on_block_batch_or_threads(kernels, precisio
         assert torch.equal(network.logits(network.decode(target[1:2, start:end], memory, past))[0], whole[1, start:end])
 
 
+@pytest.mark.parametrize("head_width", [7, 64])
+def test_attention_over_many_keys_agrees_and_does_not_depend_on_block_or_batch(kernels, head_width):
+    if kernels != "native":
+        pytest.skip("only the native kernels have a second attention")
+    plain, tuned = (tiny.network(head_width=head_width, max_positions=1100) for _ in range(2))
+    tuned, generator = for_inference(tuned, CPU, "exact", kernels), torch.manual_seed(0)
+    source, target = (torch.randint(tiny.VOCAB, (3, size), generator=generator) for size in (1067, 45))
+    whole, wanted = (network.decode(target, network.encode(source, [1067, 1030, 33])) for network in (tuned, plain))
+    torch.testing.assert_close(whole, wanted, atol=2e-5, rtol=0)
+
+    memory, past = tuned.new_cache(1, 1100), tuned.new_cache(1, 45)
+    memory.states.fill_(torch.nan)
+    memory.put([0], tuned.encode(source[1:2, :1030], [1030]))
+    for start, end in [(0, 1), (1, 7), (7, 19), (11, 45)]:
+        past.lengths[0] = start
+        assert torch.equal(tuned.decode(target[1:2, start:end], memory, past)[0], whole[1, start:end])
+
+
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
 def test_sixteen_bit_precisions_stay_close(kernels, precision):
     source, output = tiny.sources(2)

@@ -49,8 +49,9 @@ class WindowRequests:
         language = language or (None if generation.spoken else "en")
         self.language = language and generation.language_code(language)
         self.prompt = self._prompt(options.prompt or "")
-        # A prompt would sway the choice of a language, and beams or sampling would not take the likeliest.
-        self.detects_in_passing = not (self.prompt or self.settings.num_beams > 1 or options.temperatures[0])
+        # Only plain greedy decoding takes the likeliest language. A prompt would sway it, and a minimum would count it.
+        greedy = not (self.settings.num_beams > 1 or self.settings.depends_on_blocks or options.temperatures[0])
+        self.detects_in_passing = greedy and not (self.prompt or self.settings.min_new_tokens)
 
     def request(
         self,
@@ -71,7 +72,7 @@ class WindowRequests:
         rules = self._rules(choices, timed)
         given |= {"logits_processors": [*rules, *given.get("logits_processors", ())], "target_prefix": prefix}
         request = self._request(window, prompt, {"seed": 0} | given, stream)
-        request.limit = min(len(choices) + given.get("max_new_tokens", self.text_positions), request.limit)
+        request.limit = min(len(choices) + (self.settings.max_new_tokens or self.text_positions), request.limit)
         return request
 
     def detection(self, window: Window) -> Request:

@@ -10,13 +10,16 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
 from specdec.api.decoder import Decoder
+from specdec.api.transcription.requests import WindowRequests
 from specdec.checks import Check, Count, check_value
 from specdec.config import Config
 from specdec.config.serve import ServeConfig
+from specdec.data.audio import require_pyav
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.installation import missing_extra
-from specdec.tasks import inputs
+from specdec.models.speech import SpeechTransformer
+from specdec.tasks import inputs, transcribe
 
 if TYPE_CHECKING:
     import uvicorn
@@ -35,8 +38,8 @@ def run(config: Config) -> None:
         host, port = listener.getsockname()[:2]
         if key is None and not ipaddress.ip_address(host).is_loopback:
             log.warning("Whoever reaches %s can use this server. Set SPECDEC_API_KEY to ask for a key.", host)
-        decoder, defaults = inputs.load_decoder(config), inputs.decoding(config.decoding)
-        server = make_server(decoder, config.serve, str(config.verifier.path), defaults, key)
+        decoder = inputs.load_decoder(config)
+        server = make_server(decoder, config.serve, str(config.verifier.path), _defaults(decoder, config), key)
         listener.listen()
         log.info("Serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
         if threading.current_thread() is threading.main_thread():
@@ -71,12 +74,22 @@ def make_server(
 
     from specdec.api.server.app import Options, create_app
 
-    decoder.settings(defaults)  # what would fail every request fails now
     limits = serve.max_requests, serve.max_outputs, serve.max_body_bytes, serve.max_audio_bytes
     app = create_app(decoder, Options(serve.model or name, not serve.model, defaults, key, *limits))
     return uvicorn.Server(
         uvicorn.Config(app, log_config=None, access_log=False, timeout_graceful_shutdown=serve.grace_seconds)
     )
+
+
+def _defaults(decoder: Decoder, config: Config) -> dict[str, Any]:
+    """The experiment's settings. What would fail every request fails here."""
+    if isinstance(decoder.engine.verifier, SpeechTransformer):
+        require_pyav()
+        defaults = transcribe.settings(config, config.decoding)
+        WindowRequests(decoder.maker, decoder.tokenizer, defaults)
+    elif decoder.settings(defaults := inputs.decoding(config.decoding)).prefixes is not None:
+        raise SpecDecError("decoding.target_prefix has an entry for each source. A server takes one for all.")
+    return defaults
 
 
 def _api_key() -> str | None:

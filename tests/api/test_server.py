@@ -114,6 +114,16 @@ def test_top_logprobs_are_the_verifiers_at_each_position(client, decoder, source
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+@pytest.mark.parametrize("ask", [whole, streamed])
+def test_a_document_can_be_split(client, decoder, ask):
+    document = "A cook sees a dog. The horse hears a child.\n\n  A boat.\n"
+    [choice], [output] = (
+        ask(client, document, extra_body={"split": "sentences"}),
+        decoder.generate([document], split="sentences", **DEFAULTS),
+    )
+    assert choice["text"] == output.text and "\n\n  " in output.text
+
+
 def test_token_ids_are_a_prompt_and_usage_counts_both_sides(client, decoder, sources):
     [ids], [output] = decoder.encode(sources[:1], decoder.settings(DEFAULTS)), decoder.generate(sources[:1], **DEFAULTS)
     *chunks, last = complete(client, sources[0], stream=True, stream_options={"include_usage": True})
@@ -180,6 +190,7 @@ def test_concurrent_clients_share_batches_and_a_bad_one_fails_alone(decoder, sou
         ('{"prompt": "a", "num_beams": 2, "logprobs": 1}', "logprobs=0"),
         ('{"prompt": "a", "num_beams": 41}', "serve.max_outputs"),
         ('{"prompt": ["a", "b"], "n": 21}', "serve.max_outputs"),
+        (json.dumps({"prompt": "A cook.\n" * 41, "split": "sentences"}), "The sentences, times n"),
         ('{"prompt": "a", "target_language": "de", "stream": true}', "no language codes"),
     ],
 )

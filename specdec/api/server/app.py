@@ -6,11 +6,12 @@ import logging
 import time
 import uuid
 from collections.abc import AsyncGenerator, Coroutine, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Form, Request
 from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.background import BackgroundTask
@@ -23,20 +24,23 @@ from specdec.api.futures import Submitter
 from specdec.api.server.completions import Body, Completion
 from specdec.api.server.gate import CLIENT_LEFT, Gate, error_body, error_response, json_response
 from specdec.api.server.metrics import Metrics
+from specdec.api.server.transcriptions import Upload, answer, transcribe
 from specdec.errors import OutOfMemoryError, QueueFullError, SpecDecError
+from specdec.models.speech import SpeechTransformer
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-COMPLETIONS, TRANSCRIPTIONS = "/v1/completions", "/v1/audio/transcriptions"
+COMPLETIONS, TRANSCRIPTIONS, TRANSLATIONS = "/v1/completions", "/v1/audio/transcriptions", "/v1/audio/translations"
+_RECORDINGS = 8  # that share a batch. Each holds a large cross-attention cache, so the others wait
 
 
 @dataclass(frozen=True)
 class Options:
     name: str  # of the model
     any_name: bool  # whether a request may ask for another
-    defaults: Mapping[str, Any]  # settings
+    defaults: Mapping[str, Any]  # settings of `generate`, or for Whisper of `transcribe`
     key: str | None
     max_requests: int
     max_outputs: int
@@ -48,16 +52,16 @@ def create_app(decoder: Decoder, options: Options) -> FastAPI:
     service = _Service(decoder, options)
     app = FastAPI(title="specdec", version=__version__, openapi_url=None)
     app.post(COMPLETIONS)(service.completions)
+    for path in (TRANSCRIPTIONS, TRANSLATIONS):
+        app.post(path)(service.transcriptions)
     app.get("/v1/models")(service.models)
     app.get("/v1/models/{name:path}")(service.model)
     app.get("/health")(service.health)
     app.get("/metrics")(service.scrape)
     for kind in (HTTPException, RequestValidationError, SpecDecError, Exception):
         app.add_exception_handler(kind, _refuse)
-    limits = {
-        COMPLETIONS: (options.max_body_bytes, "serve.max_body_bytes"),
-        TRANSCRIPTIONS: (options.max_audio_bytes, "serve.max_audio_bytes"),
-    }
+    limits = dict.fromkeys((TRANSCRIPTIONS, TRANSLATIONS), (options.max_audio_bytes, "serve.max_audio_bytes"))
+    limits[COMPLETIONS] = options.max_body_bytes, "serve.max_body_bytes"
     app.add_middleware(Gate, key=options.key, limits=limits, metrics=service.metrics)
     return app
 
@@ -67,10 +71,14 @@ class _Service:
         self.decoder, self.options = decoder, options
         self.submitter, self.metrics, self.in_flight = Submitter(decoder.engine), Metrics(), 0
         self.metrics.in_flight.set_function(lambda: self.in_flight)
+        self.hears = isinstance(decoder.engine.verifier, SpeechTransformer)
+        self.threads = ThreadPoolExecutor(options.defaults.get("batch_size") or _RECORDINGS)
         self.card = {"id": options.name, "object": "model", "created": int(time.time()), "owned_by": "specdec"}
 
     async def completions(self, body: Body, request: Request) -> Response:
         self._check_model(body.model)
+        if self.hears:
+            raise SpecDecError(f"This server's model reads audio, not text. Use {TRANSCRIPTIONS}.")
         completion = Completion(body, self.decoder, self.options.defaults, self.options.max_outputs)
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
         head["model"], updates = self.options.name, self._updates(completion)
@@ -81,6 +89,16 @@ class _Service:
             return StreamingResponse(events, 200, headers, "text/event-stream", BackgroundTask(_close, updates))
         choices = completion.whole(await _unless_client_leaves(request, _collected(updates)))
         return json_response(head | {"choices": choices, "usage": completion.usage()})
+
+    async def transcriptions(self, upload: Annotated[Upload, Form()], request: Request) -> Response:
+        self._check_model(upload.model)
+        if not self.hears:
+            raise SpecDecError(f"This server's model reads text, not audio. Use {COMPLETIONS}, or serve Whisper.")
+        settings = upload.settings(self.options.defaults, "translate" if request.url.path == TRANSLATIONS else None)
+        with self._admitted():
+            made = await _unless_client_leaves(request, transcribe(self.decoder, upload.file, settings, self.threads))
+        self.metrics.decoded(len(made.token_ids), made.rounds, made.drafted, made.accepted)
+        return answer(made, upload.response_format)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self.card]})

@@ -14,6 +14,7 @@ from specdec.api.futures import Submitter
 from specdec.api.results import Generation
 from specdec.api.server.choices import Choice, joined
 from specdec.api.sources import Source
+from specdec.data.sentences import split_sentences
 from specdec.decoding.request import Request, States
 from specdec.errors import SpecDecError
 
@@ -45,6 +46,7 @@ class _Settings(_Strict):
     repetition_penalty: float | None = None
     prefix: Annotated[str, Field(max_length=1024)] | None = None
     truncate: bool | None = None
+    split: Literal["sentences"] | None = None
     source_language: str | None = None
     target_language: str | None = None
     target_prefix: str | None = None
@@ -110,11 +112,8 @@ class Completion:
             raise SpecDecError("This model's folder has no tokenizer, so it has no text to answer with.")
         self.body, self.decoder, self.tokenizer = body, decoder, decoder.tokenizer
         self.sources, self.given, self.count = body.sources, body.settings(defaults), body.n or 1
-        if (outputs := len(self.sources) * max(self.count, self.given.get("num_beams") or 1)) > max_outputs:
-            raise SpecDecError(
-                f"The prompts, times n or num_beams, are {outputs:,}, and this server takes {max_outputs:,} "
-                "(serve.max_outputs). Send several requests."
-            )
+        self.max_outputs = max_outputs
+        self._check_size(len(self.sources), "prompts")
         # A search has no output until it ends, and a document's is put together from several.
         self._in_one_piece = (self.given.get("num_beams") or 1) > 1 or bool(self.given.get("split"))
         if self._in_one_piece and body.logprobs:
@@ -125,6 +124,10 @@ class Completion:
 
     async def updates(self, submitter: Submitter) -> AsyncGenerator[list[dict[str, Any]], None]:
         """What is new in each choice: after every round, if anything depends on that, or else once."""
+        if self.given.get("split"):
+            texts = (source for source in self.sources if isinstance(source, str))
+            sentences = (len(split_sentences(text, self.given.get("source_language"))[0]) for text in texts)
+            self._check_size(await asyncio.to_thread(sum, sentences), "sentences")
         if self._in_one_piece or not (self.body.stream or self._stops or self.body.logprobs):
             results = await self.decoder.agenerate(self.sources, **self.given)
             outputs = zip(self.choices, (one for result in results for one in result.hypotheses), strict=True)
@@ -157,6 +160,13 @@ class Completion:
         read = sum(map(len, self.tokenizer.encode(texts) if texts else self.sources))
         written = sum(len(output.token_ids) for output in self.outputs)
         return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+    def _check_size(self, count: int, kind: str) -> None:
+        if (outputs := count * max(self.count, self.given.get("num_beams") or 1)) > self.max_outputs:
+            raise SpecDecError(
+                f"The {kind}, times n or num_beams, are {outputs:,}, and this server takes {self.max_outputs:,} "
+                "(serve.max_outputs). Send several requests."
+            )
 
     def _look(self, requests: list[Request]) -> list[dict[str, Any]]:
         pieces = []

@@ -19,13 +19,13 @@ def serving(decoder, defaults=None, key=None, **serve):
         server = make_server(decoder, config, "tiny", defaults or {}, key)
         listener.listen()
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
-        with client_for(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", key) as client:
-            thread.start()
-            try:
+        thread.start()
+        try:
+            with client_for(f"http://127.0.0.1:{listener.getsockname()[1]}/v1", key) as client:
                 yield client
-            finally:
-                server.should_exit = True
-        thread.join()
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def client_for(url, key=None):

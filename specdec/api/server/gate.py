@@ -17,7 +17,11 @@ CLIENT_LEFT = 499  # nginx's status, which only the metrics see
 
 _OPEN = ("/health", "/metrics")  # a load balancer and Prometheus have no key
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error", 500: "server_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+    500: {"Connection": "close"},  # as uvicorn is about to, so a client must not send its next request there
+}
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:

@@ -29,6 +29,7 @@ def program(*arguments, **options):
         ("+decoding.bta=2", "Did you mean 'beta'?"),
         ("trainer.max_step=3", "Did you mean 'trainer.max_steps'?"),
         ("task=evalute", "Did you mean 'evaluate'?"),
+        ("model=1", "Unknown model '1'"),
         ("logger=wand", "Did you mean 'wandb'?"),
         ("logger=wandb logger.projct=x", "Did you mean 'logger.project'?"),
         ("sweep=beta_tao", "Did you mean 'beta_tau'?"),
@@ -96,6 +97,17 @@ def test_a_locale_that_has_only_ascii_loses_no_result(tmp_path):
 def test_a_prefix_keeps_its_spaces_and_punctuation(capsys):
     shown = succeed(capsys, "decoding.prefix=übersetze, bitte: ", "--cfg", "job").stdout
     assert OmegaConf.create(shown).decoding.prefix == "übersetze, bitte: "
+
+
+def test_the_habits_of_other_hydra_programs_are_understood(capsys):
+    def composed(typed):
+        return OmegaConf.create(succeed(capsys, *typed.split(), "--cfg", "job").stdout)
+
+    config = composed("+experiment=toy_eval +callbacks=early_stopping logger=false evaluation.metrics=chrf")
+    assert (config.name, config.logger, config.evaluation.metrics) == ("toy_eval", {}, ["chrf"])
+    assert config.callbacks.early_stopping.patience == 5
+    config = composed("logger._target_=my.Logger logger.colour=red ~logger.name search_path=7")
+    assert list(config.logger) == ["_target_", "save_dir", "colour"] and config.search_path == ["7"]
 
 
 def test_words_and_lists_of_words_arrive_as_typed(capsys):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, is_dataclass
 from itertools import pairwise
 from os.path import lexists
 from pathlib import Path
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
@@ -34,6 +34,7 @@ _TEXT_KEYS |= {f"logger.{key}" for key in ("save_dir", "project", "entity", "nam
 _TEXT_KEYS |= {"data.test", "decoding.target_prefix"}  # or lists
 _TEXT_LISTS = {key for key, kind, _ in _declared(Config()) if kind in (list[str], list[str] | None)}
 _TEXT_LISTS |= {"data.test", "decoding.bad_words"}
+_LISTS = {key for key, kind, _ in _declared(Config()) if list in map(get_origin, (kind, *get_args(kind)))} - _TEXT_KEYS
 _BARE_LIST = r"\[([^][\"'\\]*)\]"
 # Any key may be under these.
 _OPEN = ("module.", "datamodule.", "optimizer.", "scheduler.", "callbacks.", "loggers.", "decoding.rule.")
@@ -68,10 +69,21 @@ class CommandLine:
             if "=" not in word and not word.startswith("~"):
                 raise SpecDecError(f"{word!r} is not key=value, as in experiment=t5_ende. See --help.")
         defaults = {*_GROUPS, *(f"{group}._target_" for group in _GROUPS)}  # which `null` asks for
-        words = [word for word in self.words if word.removesuffix("=null") not in defaults]
+        words = [word for word in map(_as_a_choice, self.words) if word.removesuffix("=null") not in defaults]
         words = [part for word in words for part in _one_logger_each(word)]
         sweep = bool({"-m", "--multirun"} & set(self.flags)) or any(word.startswith("sweep=") for word in words)
-        return [*self.flags, *(_as_typed(word, sweep) for word in words)]
+        own_logger = any(word.lstrip("+").startswith("logger._target_=") for word in words)
+        return [*self.flags, *(_as_typed(word, sweep, _OPEN + ("logger.",) * own_logger) for word in words)]
+
+
+def _as_a_choice(word: str) -> str:
+    """A group's option, with or without the `+` that other Hydra programs need. `logger=false` is Lightning's."""
+    key, _, value = word.lstrip("+").partition("=")
+    if key not in _GROUPS - {"hydra", "wandb"} or value.startswith("{"):
+        return word
+    if key == "logger" and value.lower() in ("false", "none"):
+        return "~logger"
+    return f"{key}={quoted(value) if re.fullmatch(r'(?i)true|false|[0-9.]+', value) else value}"
 
 
 def _one_logger_each(word: str) -> list[str]:
@@ -84,14 +96,17 @@ def _one_logger_each(word: str) -> list[str]:
     return [f"logger={first}", *(f"+logger@loggers.{name}={name}" for name in others)]
 
 
-def _as_typed(word: str, sweep: bool) -> str:
+def _as_typed(word: str, sweep: bool, opened: tuple[str, ...]) -> str:
     key, equals, value = word.partition("=")
-    if key.lstrip("+").startswith(_OPEN) or key.startswith("+trainer."):  # it is set, whether or not it is there
+    if key.lstrip("+").startswith(opened) or key.startswith("+trainer."):  # it is set, whether or not it is there
         key = f"++{key.lstrip('+')}"
         word = key + equals + value
     text = key.lstrip("+") in _TEXT_KEYS
     if not equals or (len(value) > 1 and value[0] == value[-1] and value[0] in "'\""):
         return word
+    if key in _LISTS and value != "null" and re.fullmatch(r"[^][(){}$,]+", value):  # one item, with no brackets
+        value = f"[{value}]"
+        word = f"{key}={value}"
     if key in _TEXT_LISTS and re.fullmatch(f"{_BARE_LIST}(,{_BARE_LIST})*", value) and not lexists(value):
         return f"{key}={re.sub(_BARE_LIST, _quoted_items, value)}"
     if key in ("data.test", "decoding.target_prefix") and re.fullmatch(r"\[.*\]", value) and not lexists(value):

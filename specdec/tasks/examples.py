@@ -1,13 +1,12 @@
 """The test sets and metrics that a config names."""
 
+import inspect
 import logging
 import re
 from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
-
-from hydra.utils import instantiate
 
 from specdec.config import Config
 from specdec.config.data import DataConfig
@@ -18,7 +17,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.examples import Examples
 from specdec.evaluation.metrics.base import References
 from specdec.evaluation.scorer import Scorer
-from specdec.tasks import corpora
+from specdec.tasks import corpora, targets
 
 log = logging.getLogger(__name__)
 
@@ -89,5 +88,15 @@ def _metrics(options: EvaluationConfig) -> list[Any]:
     for metric in options.all_metrics:
         if not (isinstance(metric, str) or (isinstance(metric, dict) and "_target_" in metric)):
             raise SpecDecError(f"evaluation.metrics has {metric!r:.80}. Give a name, or a `_target_` with arguments.")
-        metrics.append(metric if isinstance(metric, str) else instantiate(metric, _convert_="all"))
+        metrics.append(metric if isinstance(metric, str) else _own_metric(metric))
     return metrics
+
+
+def _own_metric(section: dict[str, Any]) -> Any:
+    """A function that still wants its outputs and references is the metric. Any other `_target_` makes one."""
+    make = targets.factory("evaluation.metrics", section)
+    if inspect.isfunction(make.func):
+        wanted = inspect.signature(make).parameters.values()
+        if any(one.default is one.empty and one.kind == one.POSITIONAL_OR_KEYWORD for one in wanted):
+            return make
+    return targets.build("evaluation.metrics", section)

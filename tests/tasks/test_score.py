@@ -107,3 +107,12 @@ def test_the_outputs_are_never_written_over(scoring, tmp_path):
     with pytest.raises(SpecDecError, match="would write over it"):
         run_directly(*scoring(OUTPUTS, file="report.csv"))
     assert (tmp_path / "report.csv").read_text(encoding="utf-8").split("\n") == OUTPUTS
+
+
+def longest(outputs, references, times=1):
+    return times * max(map(len, outputs))
+
+
+def test_a_plain_function_is_a_metric(scoring, tmp_path):
+    run_directly(*scoring(OUTPUTS), f"evaluation.metrics=[{{_target_: {__name__}.longest, times: 2}}]")
+    assert figures(tmp_path)["longest"] == 2 * len(OUTPUTS[0])

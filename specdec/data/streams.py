@@ -16,7 +16,7 @@ from specdec.data.batching import batch_seed
 
 
 class Stream:
-    """One rank's share of all epochs laid end to end. It is endless, unless the Trainer counts epochs.
+    """One rank's share of all epochs laid end to end. It is endless, unless the Trainer counts epochs or their shares.
 
     batches: `batches(start, step)` yields the batches numbered `start`, `start + step`, ...
     per_epoch: returns the number of batches in one pass over the data.
@@ -39,7 +39,8 @@ class Stream:
 
     def __len__(self) -> int:
         """An epoch is rounded up to whole updates, so no rank runs out before another."""
-        if self.trainer.max_epochs in (None, -1):
+        shares = (self.trainer.limit_train_batches, self.trainer.val_check_interval or 1)
+        if self.trainer.max_epochs in (None, -1) and not any(0 < share < 1 for share in shares):
             raise TypeError("The stream is endless.")
         accumulated = self.trainer.accumulate_grad_batches
         return -(-self.per_epoch() // (accumulated * self.ranks)) * accumulated

@@ -36,7 +36,7 @@ _KEYS = {  # of each part: its arguments, and the keys that go unread without th
     },
     "module": {
         **{name: f"{name}." for name in ("model", "masking", "optimisation", "validation")},
-        "inherit": "drafter.inherit",
+        **{"inherit": "drafter.inherit", "block_size": "model.block_size"},
     },
     "optimizer": {
         **{name: f"optimisation.{name}" for name in ("betas", "weight_decay")},
@@ -44,6 +44,7 @@ _KEYS = {  # of each part: its arguments, and the keys that go unread without th
     },
     "scheduler": {"warmup_steps": "optimisation.warmup_steps"},
 }
+_CHOSEN_BY = {"optimizer": "optimiser", "scheduler": "schedule"}  # the key under `optimisation` that names a built-in
 
 
 def make_data(config: Config) -> tuple[LightningDataModule, Tokenizer]:
@@ -78,11 +79,9 @@ def _as_a_stream(data: Any, config: Config) -> None:
 def make_module(config: Config, tokenizer: Tokenizer) -> LightningModule:
     make = _part(config, "module")
     optimizer, scheduler = _part(config, "optimizer"), _part(config, "scheduler")
-    for name, part, key in (("optimizer", optimizer, "optimiser"), ("scheduler", scheduler, "schedule")):
+    for name in _CHOSEN_BY:
         if name not in parameters(make) and is_replaced(config, name):
             log.warning("%s takes no argument `%s`, so nothing reads %s.*.", _name(make), name, name)
-        elif part.func is not BUILT_IN[getattr(config.optimisation, key)]:
-            _warn_unread(config, part, [f"optimisation.{key}"])
 
     model = {key: value for key, value in config.model.items() if value is not None and key != "block_size"}
     if isinstance(make.func, type) and issubclass(make.func, DrafterModule):
@@ -118,6 +117,8 @@ def make_module(config: Config, tokenizer: Tokenizer) -> LightningModule:
 
 def make_trainer(config: Config, ranks: Ranks, loggers: Loggers, own: Sequence[Callback] = ()) -> Trainer:
     """own: the task's callbacks, which come before the user's."""
+    if "_target_" in config.callbacks:
+        raise SpecDecError("Each callback stands under a name of your choice, as in callbacks.mine._target_.")
     callbacks = {name: targets.build(f"callbacks.{name}", one) for name, one in config.callbacks.items() if one}
     for name, callback in callbacks.items():
         _require(callback, Callback, f"callbacks.{name}")
@@ -146,7 +147,10 @@ def _part(config: Config, name: str) -> partial[Any]:
     make = targets.factory(name, getattr(config, name))
     if is_replaced(config, name):
         taken = parameters(make)
-        _warn_unread(config, make, [key for argument, key in _KEYS[name].items() if argument not in taken])
+        unread = [key for argument, key in _KEYS[name].items() if argument not in taken]
+        if name in _CHOSEN_BY and make.func is not BUILT_IN[getattr(config.optimisation, _CHOSEN_BY[name])]:
+            unread.append(f"optimisation.{_CHOSEN_BY[name]}")
+        _warn_unread(config, make, unread)
     return make
 
 
@@ -159,7 +163,11 @@ def _warn_unread(config: Config, make: partial[Any], keys: Sequence[str]) -> Non
 
 def _require(made: object, kind: type, key: str) -> None:
     if not isinstance(made, kind):
-        raise SpecDecError(f"{key}._target_ must make a {kind.__name__} of `lightning`, not {type(made).__name__}.")
+        old = any(base.__module__.startswith("pytorch_lightning") for base in type(made).__mro__)
+        raise SpecDecError(
+            f"{key}._target_ must make a {kind.__name__} of `lightning`, not {type(made).__name__}."
+            + " It is from pytorch_lightning; write lightning.pytorch in its place." * old
+        )
 
 
 def _name(make: partial[Any]) -> str:

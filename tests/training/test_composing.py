@@ -126,6 +126,7 @@ def test_loggers_that_hydra_would_merge_are_refused(tmp_path):
         ("module.widht=3", "widht"),
         ("optimizer.momentum=0.9", "momentum"),
         ("callbacks.mine.every=3", "callbacks.mine._target_"),
+        ("callbacks._target_=lightning.Callback", "callbacks.mine._target_"),
         (f"callbacks.mine._target_={OWN}.Hoarder", "random.Random"),
     ],
 )

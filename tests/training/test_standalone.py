@@ -111,6 +111,7 @@ def test_an_epoch_is_one_pass_and_overfitting_repeats_its_batches(verifier):
     batches, pairs = targets(max_epochs=1)
     assert len(batches) > 1 and sum(map(len, batches)) == pairs
     assert targets(max_epochs=2, overfit_batches=1)[0] == [batches[0]] * 2
+    assert targets(max_steps=2, limit_train_batches=0.5)[0] == batches[:2]
 
 
 def test_lightnings_own_checkpoints_resume_exactly(verifier, tmp_path):

@@ -93,7 +93,7 @@ class RequestMaker:
         for place, requests in enumerate(made[1:], 1):
             for request in requests:
                 if request.random is not None:  # or every sentence would draw the first one's numbers
-                    request.random = np.random.default_rng([request.random.integers(2**63), place])
+                    request.random = np.random.default_rng([int(request.random.integers(2**63)), place])
         return Document(name, settings, texts, made, gaps)
 
     def _warn_of_cuts(self, cut: list[bool]) -> None:

@@ -32,7 +32,7 @@ class Targets(NamedTuple):
 
 class _Item(NamedTuple):
     entry: Entry
-    index: int  # among the sources, from 0
+    number: int  # among the sources, from 0
     target: str
 
 
@@ -100,10 +100,10 @@ class Answerer:
         sources = [item.entry.source or "" for item in items]
         names = [f"{self.name}, line {item.entry.line}," for item in items]
         if self.targets is None:
-            documents = maker.documents(sources, settings, [item.index for item in items], names)
+            documents = maker.documents(sources, settings, [item.number for item in items], names)
         else:
             encoded = maker.sources.encode(sources, settings, names)
-            places = [f"{self.targets.file}, line {item.index + 1}," for item in items]
+            places = [f"{self.targets.file}, line {item.number + 1}," for item in items]
             requests = maker.scoring_requests(encoded, [item.target for item in items], settings, places)
             documents = [Document(name, settings, [], [[one]]) for name, one in zip(names, requests, strict=True)]
         return dict(zip(items, documents, strict=True))

@@ -80,14 +80,14 @@ def _sides(config: Config) -> tuple[str, str]:
 
 
 def _input(config: Config, form: str, name: str, parts: Sequence[str]) -> Input:
-    source, target = _sides(config)
+    (source, target), split = _sides(config), bool(config.decoding["split"])
     if form == "jsonl":
-        return JsonRecords(name, config.data.encoding, source, added_names(target, parts))
+        return JsonRecords(name, config.data.encoding, source, added_names(target, parts), split)
     if form != "lines":
         return Rows(Path(name), config.data, "," if form == "csv" else "\t", source, added_names(target, parts))
     if config.output_field:
         log.warning("%s is read as plain text, so output_field has no use. For records, set input_format.", name)
-    return Lines(name, config.data.encoding, scored=len(parts) > 1, split=bool(config.decoding["split"]))
+    return Lines(name, config.data.encoding, scored=len(parts) > 1, split=split)
 
 
 def _answerer(config: Config, kind: Input, name: str, targets: Path | None) -> Answerer:
@@ -95,9 +95,8 @@ def _answerer(config: Config, kind: Input, name: str, targets: Path | None) -> A
     # An experiment's other settings shape its outputs, and have no bearing on the scores of ready ones.
     settings = decoder.maker.scoring_settings(given, log.warning) if targets else decoder.settings(given)
     window = _BATCHES_A_WINDOW * (settings.batch_size or 32)
-    return Answerer(
-        decoder, settings, kind, name, targets and Targets(targets, config.data.encoding), config.trace, window
-    )
+    scored = Targets(targets, config.data.encoding) if targets else None
+    return Answerer(decoder, settings, kind, name, scored, config.trace, window)
 
 
 def _protect(read: Iterable[Path | IO[Any] | None], written: Iterable[Path | IO[Any]]) -> None:

@@ -36,13 +36,13 @@ def answered(file, content, answer=str.upper, **keys):
     [
         (
             "a.jsonl",
-            '{"n":1.10,"big":1e400,"id":"e\u0301\\u00e9","en":"a\\nb\u2028"} \r\n\r\n{"EN":null}',
+            '{"n":1.10,"big":1e400,"id":"e\u0301\\u00e9","en":"a\\n\u2028b"} \r\n\r\n{"EN":null}',
             {},
-            '{"n":1.10,"big":1e400,"id":"e\u0301\\u00e9","en":"a\\nb\u2028", "de": "A\\nB\\u2028"}\r\n\r\n'
+            '{"n":1.10,"big":1e400,"id":"e\u0301\\u00e9","en":"a\\n\u2028b", "de": "A\\n\\u2028B"}\r\n\r\n'
             '{"EN":null, "de": ""}\n',
         ),
         ("a.json", '{"translation": {"en": "a"}}\n', {}, '{"translation": {"en": "a"}, "de": "A"}\n'),
-        ("a.JSONL.gz", gzip.compress(b'{"en": "a"}\n'), {}, '{"en": "a", "de": "A"}\n'),
+        ("a.JSONL.gz", gzip.compress(b'{"en": " a"}\n'), {}, '{"en": " a", "de": "A"}\n'),
         (
             "a.csv",
             'id,en,note\r\n007,"a, ""b""\r\nc", e\u0301 \r\n,,\r\n8,,=A1',
@@ -57,6 +57,7 @@ def answered(file, content, answer=str.upper, **keys):
         ("a.tsv", "en\tx\r\né\t1\r\n".encode("utf-16"), {}, "\ufeffen\tx\tde\r\né\t1\tÉ\r\n"),
         ("a.tsv", 'id\ten\n1\t"a," he said\n', {}, 'id\ten\tde\n1\t"a," he said\t"A," HE SAID\n'),
         ("a.tsv", 'id\ten\n1\t"a ""b"""\n', {}, 'id\ten\tde\n1\t"a ""b"""\t"A ""B"""\n'),
+        ("a.tsv", '"id"\t"en"\n"1"\t"a"\n', {}, '"id"\t"en"\tde\n"1"\t"a"\tA\n'),
         ("a.tsv", "1\ta\n2\tb\n", {"column": "2"}, "1\ta\tA\n2\tb\tB\n"),
     ],
 )
@@ -65,19 +66,23 @@ def test_a_record_stays_as_it_was_written_and_gains_its_output(tmp_path, name, c
 
 
 @pytest.mark.parametrize(
-    ("name", "output", "cell"),
+    ("name", "quoted", "output", "cell"),
     [
-        ("a.csv", "=1+1", "'=1+1"),
-        ("a.csv", "- a, b", '"\'- a, b"'),
-        ("a.csv", "a\rb", '"a\rb"'),
-        ("a.csv", "-5", "-5"),
-        ("a.tsv", "@a\tb\nc", "'@a b c"),
-        ("a.tsv", '"=1+1"', '\'"=1+1"'),
+        ("a.csv", None, "=1+1", "'=1+1"),
+        ("a.csv", None, "- a, b", '"\'- a, b"'),
+        ("a.csv", None, "a\rb", '"a\rb"'),
+        ("a.csv", None, "-5", "-5"),
+        ("a.tsv", None, 'a "b"', 'a "b"'),
+        ("a.tsv", None, '"a', '"""a"'),
+        ("a.tsv", None, "a\tb\nc", '"a\tb\nc"'),
+        ("a.tsv", False, "@a\tb\nc", "'@a b c"),
+        ("a.tsv", False, '"=1+1"', '\'"=1+1"'),
     ],
 )
-def test_an_output_stays_text_in_one_cell(tmp_path, name, output, cell):
+def test_an_output_stays_text_in_one_cell(tmp_path, name, quoted, output, cell):
     separator = "," if name == "a.csv" else "\t"
-    assert answered(tmp_path / name, "en\na\n", lambda _: output) == f"en{separator}de\na{separator}{cell}\n"
+    written = answered(tmp_path / name, "en\na\n", lambda _: output, quoted=quoted)
+    assert written == f"en{separator}de\na{separator}{cell}\n"
 
 
 @pytest.mark.parametrize(

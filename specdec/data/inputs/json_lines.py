@@ -17,6 +17,7 @@ class JsonRecords(Input):
     encoding: str | None
     field: str  # that holds the source
     added: list[str]  # a name for each part of an output
+    split: bool = False  # a source is a document, whose outer white space counts
 
     def entries(self, stream: BufferedIOBase) -> Iterator[list[Entry]]:
         numbers, names, at = count(1), None, 0
@@ -29,6 +30,7 @@ class JsonRecords(Input):
                     if names != list(record):
                         names, at = list(record), self._position(list(record), place)
                     source = composed("\n".join(field_texts(list(record.values())[at], self.field, place)))
+                    source = source if self.split else source.strip()
                 entries.append(Entry(number, source, text, ending or "\n"))
             yield entries
 

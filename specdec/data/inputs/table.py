@@ -21,6 +21,7 @@ from specdec.errors import SpecDecError
 log = logging.getLogger(__name__)
 
 _GROUP = 4096  # rows
+_OPENING = re.compile(r'(^|\t)"')  # a cell of TSV that begins with a quote
 
 
 class Rows(Input):
@@ -30,9 +31,14 @@ class Rows(Input):
         self.file, self.added, self.table = file, added, Table([file], (column, added[0]), reading=reading)
         head = list(islice(self.table.lines(file), HEAD))
         heads = dict(sorted(self.table.heads(head).items(), key=lambda item: item[0] != usual))
-        found = self._by_header(heads, column) or self._by_number(heads, column)
-        self.separator, self.start, self.first, self.column = found  # `start` is the header's line, or 0
+        # `start` is the header's line, or 0.
+        self.separator, self.start, self.column = self._by_header(heads, column) or self._by_number(heads, column)
         self.quoted = self.table.is_quoted(self.separator, self.start, head)
+        self._needs_quotes = f'["\r\n{re.escape(self.separator)}]' if self.quoted else None
+        if not (self.quoted or reading.quoted is False or any(map(_OPENING.search, self.table.lines(file)))):
+            self.quoted, self._needs_quotes = True, '^"|[\r\n\t]'  # it reads alike either way, so quote sparingly
+        rows = self.table.all_rows(head, self.separator, self.quoted, strict=False)
+        self.first = next((cells for number, cells in rows if number >= self.start and any(cells)), [])
         self.header = self.first if self.start else None
         check_free(added, (name.removeprefix(f"{NEST}.") for name in self.header or ()), str(file))
         with open_binary(file) as stream:  # without the mark, Excel takes UTF-8 for the system's older encoding
@@ -91,11 +97,11 @@ class Rows(Input):
         else:  # a spreadsheet would still take off the quotes around a formula
             text = one_line(value).replace(self.separator, " ")
             text = f"'{text}" if as_text(bare := text.lstrip('"')) != bare else text
-        needs_quotes = self.quoted and re.search(f'["\r\n{re.escape(self.separator)}]', text)
+        needs_quotes = self._needs_quotes and re.search(self._needs_quotes, text)
         return '"' + text.replace('"', '""') + '"' if needs_quotes else text
 
-    def _by_header(self, heads: dict[str, list[Row]], column: str) -> tuple[str, int, list[str], int] | None:
-        """The separator, the header's line, its cells, and the sources' place. Titles above it have fewer cells."""
+    def _by_header(self, heads: dict[str, list[Row]], column: str) -> tuple[str, int, int] | None:
+        """The separator, the header's line and the sources' place. Titles above it have fewer cells."""
         for name, (separator, rows) in product(
             [] if column.isdecimal() else [f"{NEST}.{column}", column], heads.items()
         ):
@@ -104,11 +110,11 @@ class Rows(Input):
                 filled = sum(map(bool, cells))
                 found = positions([name], cells, f"{self.file}, line {number},") if filled > fullest else None
                 if found and not _is_tag(cells, found[0], rows):
-                    return separator, number, cells, found[0]
+                    return separator, number, found[0]
                 fullest = max(fullest, filled)
         return None
 
-    def _by_number(self, heads: dict[str, list[Row]], column: str) -> tuple[str, int, list[str], int]:
+    def _by_number(self, heads: dict[str, list[Row]], column: str) -> tuple[str, int, int]:
         """The separator is the first that every row has."""
         fitting = (key for key, rows in heads.items() if rows and all(cells[1:] for _, cells in rows[:-1] or rows))
         separator = next(fitting, next(iter(heads)))
@@ -117,7 +123,7 @@ class Rows(Input):
             remedy = f"Set data.source to the sources' column: its name or, with no header, its number. {LINES_REMEDY}"
             raise lacking(str(self.file), "column", [column], first, remedy)
         log.info("%s is read with no header: its first source is %.60r", self.file, first[int(column) - 1])
-        return separator, 0, first, int(column) - 1
+        return separator, 0, int(column) - 1
 
 
 def _is_tag(cells: list[str], at: int, rows: list[Row]) -> bool:

@@ -24,6 +24,13 @@ def own_files(path: Path) -> list[Path]:
     return [path.with_name(path.name + ending) for ending in ("", ".partial", ".partial.json", ".partial.lock")]
 
 
+def whole_lines(partial: Path) -> tuple[int, int]:
+    """`whole` for a file with an entry on each line."""
+    with partial.open("rb") as file:
+        count = sum(line.endswith(b"\n") for line in file)
+    return count, count
+
+
 class ResumableOutput:
     """Lines go to `<path>.partial`, which becomes `path` when the block ends well.
 
@@ -31,7 +38,9 @@ class ResumableOutput:
     `whole` counts the whole entries of an unfinished file, and the lines that they take: a kill can leave half of one.
     """
 
-    def __init__(self, path: Path, job: dict[str, Any] | None, whole: Callable[[Path], tuple[int, int]]) -> None:
+    def __init__(
+        self, path: Path, job: dict[str, Any] | None, whole: Callable[[Path], tuple[int, int]] = whole_lines
+    ) -> None:
         self.path, self.partial, self.record, self.lock = own_files(path)
         self.job, self.whole, self._held = job, whole, ExitStack()
         self.entries = 0  # written by earlier runs

@@ -6,11 +6,14 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 import specdec
+from specdec.config import Config
 from specdec.data.resumable import ResumableOutput
 from specdec.storage.records import read_record, write_record
 from specdec.tasks import generate, inputs
+from specdec.tasks.dispatch import run_task
 from tests import commands
 
 LINES = ["the dog sees a bird", "", "a child", "   ", "a red boat follows the old cook"] * 3
@@ -19,6 +22,27 @@ LINES = ["the dog sees a bird", "", "a child", "   ", "a red boat follows the ol
 def arguments(*more):
     models = [f"{role}.path={commands.pair() / role}" for role in ("verifier", "drafter")]
     return ["task=generate", *models, "decoding.max_new_tokens=12", *more]
+
+
+def run(capsys, *given):
+    """`commands.run` without Hydra, whose composing takes most of the time of so small a job."""
+    config, error = Config(), None
+    for key, _, value in (argument.partition("=") for argument in given):
+        group, _, name = key.rpartition(".")
+        owner = getattr(config, group) if group else config
+        (owner if group == "decoding" else vars(owner))[name] = yaml.safe_load(value)
+    capsys.readouterr()
+    try:
+        run_task(config)
+    except specdec.SpecDecError as refusal:
+        error = str(refusal)
+    return commands.Ran(*capsys.readouterr(), error)
+
+
+def succeed(capsys, *given):
+    ran = run(capsys, *given)
+    assert ran.error is None, ran
+    return ran
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +67,7 @@ def files(tmp_path):
 def interrupt(monkeypatch, capsys):
     """Run until the third window of two lines is about to be written."""
 
-    def run(*given):
+    def interrupted(*given, through_hydra=False):
         append = ResumableOutput.append
 
         def until_four(self, text):
@@ -54,25 +78,30 @@ def interrupt(monkeypatch, capsys):
         with monkeypatch.context() as patch:
             patch.setattr(generate, "_BATCHES_A_WINDOW", 1)
             patch.setattr(ResumableOutput, "append", until_four)
-            assert commands.run(capsys, *arguments(*given, "decoding.batch_size=2")).error == "130"
+            given = arguments(*given, "decoding.batch_size=2")
+            if through_hydra:
+                assert commands.run(capsys, *given).error == "130"
+            else:
+                with pytest.raises(KeyboardInterrupt):
+                    run(capsys, *given)
 
-    return run
+    return interrupted
 
 
 @pytest.mark.parametrize(("encoding", "ending"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
 def test_each_line_gets_one_line_and_a_blank_one_an_empty_one(capsys, files, expected, encoding, ending):
     source, _, _ = files
     source.write_bytes(ending.join(LINES).encode(encoding))
-    assert commands.succeed(capsys, *arguments(f"input={source}")).stdout == expected
+    assert succeed(capsys, *arguments(f"input={source}")).stdout == expected
 
 
 def test_an_interrupted_run_goes_on_where_it_stopped(capsys, files, expected, interrupt):
     _, target, both = files
-    interrupt(*both)
+    interrupt(*both, through_hydra=True)
     assert not target.exists()
     with target.with_suffix(".txt.partial").open("a") as partial:
         partial.write("half a li")
-    log = commands.succeed(capsys, *arguments(*both)).stderr
+    log = succeed(capsys, *arguments(*both)).stderr
     assert "after line 4" in log and "Lines written: 11." in log and "counts leave out" in log
     assert target.read_text() == expected
     assert len(list(target.parent.iterdir())) == 2
@@ -81,23 +110,23 @@ def test_an_interrupted_run_goes_on_where_it_stopped(capsys, files, expected, in
 def test_a_resumed_sample_is_the_one_that_was_never_stopped(capsys, files, interrupt):
     source, target, both = files
     sampling = ["decoding.do_sample=true", "decoding.seed=5"]
-    whole = commands.succeed(capsys, *arguments(f"input={source}", *sampling)).stdout
+    whole = succeed(capsys, *arguments(f"input={source}", *sampling)).stdout
     interrupt(*both, *sampling)
-    commands.succeed(capsys, *arguments(*both, *sampling))
+    succeed(capsys, *arguments(*both, *sampling))
     assert target.read_text() == whole
 
 
 def test_other_settings_neither_resume_nor_overwrite(capsys, files, interrupt):
     _, target, both = files
     interrupt(*both)
-    assert "decoding.num_beams" in commands.run(capsys, *arguments(*both, "decoding.num_beams=2")).error
+    assert "decoding.num_beams" in run(capsys, *arguments(*both, "decoding.num_beams=2")).error
     assert target.with_suffix(".txt.partial").read_text().count("\n") == 4
 
 
 def test_a_line_that_is_too_long_is_named_before_any_is_decoded(capsys, files):
     source, target, both = files
     source.write_text("a dog\n" * 999 + "dog " * 200)
-    assert "line 1000" in commands.run(capsys, *arguments(*both)).error
+    assert "line 1000" in run(capsys, *arguments(*both)).error
     assert list(target.parent.iterdir()) == [source]
 
 
@@ -107,16 +136,16 @@ def test_a_setting_that_an_older_record_lacks_was_not_set(capsys, files, expecte
     record = target.with_suffix(".txt.partial.json")
     job = read_record(record, 1)["job"]
     write_record(record, {"job": {key: job[key] for key in job if key not in ("decoding.split", "targets")}}, 1)
-    assert "differs in: decoding.split" in commands.run(capsys, *arguments(*both, "decoding.split=sentences")).error
-    commands.succeed(capsys, *arguments(*both))
+    assert "differs in: decoding.split" in run(capsys, *arguments(*both, "decoding.split=sentences")).error
+    succeed(capsys, *arguments(*both))
     assert target.read_text() == expected
 
 
 def test_a_second_run_leaves_an_output_to_the_first(capsys, files):
     source, target, both = files
-    with ResumableOutput(target, None, None) as first:
+    with ResumableOutput(target, None) as first:
         first.append("the first's\n")
-        assert "Another run is writing" in commands.run(capsys, *arguments(*both)).error
+        assert "Another run is writing" in run(capsys, *arguments(*both)).error
     assert target.read_text() == "the first's\n" and {*target.parent.iterdir()} == {source, target}
 
 
@@ -134,7 +163,7 @@ def test_the_input_is_never_overwritten(capsys, monkeypatch, files, way):
     with source.open("a+") as redirected, monkeypatch.context() as patch:
         if way.startswith("std"):
             patch.setattr(sys, way, redirected)
-        assert "both the input and the output" in commands.run(capsys, *arguments(*given)).error
+        assert "both the input and the output" in run(capsys, *arguments(*given)).error
     assert source.read_text() == "\n".join(LINES)
 
 
@@ -163,7 +192,7 @@ def as_written(result):
 )
 def test_scores_and_hypotheses_are_those_of_python_as_lines_of_json(capsys, files, decoder, settings):
     given = [f"decoding.{name}={value}" for name, value in settings.items()]
-    ran = commands.succeed(capsys, *arguments(files[2][0], *given))
+    ran = succeed(capsys, *arguments(files[2][0], *given))
     results, count = decoder.generate(LINES, **commands.SETTINGS, **settings), settings.get("num_return_sequences")
     for line, record, result in zip(LINES, map(json.loads, ran.stdout.splitlines()), results, strict=True):
         hypotheses = record.pop("hypotheses", [record])
@@ -172,12 +201,10 @@ def test_scores_and_hypotheses_are_those_of_python_as_lines_of_json(capsys, file
 
 
 def test_a_rule_and_a_logits_processor_are_built_from_their_targets(capsys, monkeypatch, files, decoder, expected):
-    rule = "decoding.rule={_target_:specdec.decoding.rules.greedy.Relaxed,beta:90,tau:1e9}"
-    own, built_in = (
-        commands.succeed(capsys, *arguments(files[2][0], "decoding.block_size=3", *given)).stdout
-        for given in ([rule], ["decoding.beta=90", "decoding.tau=1e9"])
-    )
-    assert own == built_in != expected
+    rule = "decoding.rule={_target_:specdec.decoding.rules.greedy.Relaxed,beta:90,tau:1000}"
+    given = arguments(files[2][0], "decoding.block_size=3")
+    built_in = succeed(capsys, *given, "decoding.beta=90", "decoding.tau=1000").stdout
+    assert commands.succeed(capsys, *given, rule).stdout == built_in != expected
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
     ran = commands.succeed(
         capsys, *arguments(files[2][0], "decoding.logits_processors=[{_target_:mine.Always,token:9}]")
@@ -190,26 +217,26 @@ def test_targets_are_scored_and_must_match_the_sources_in_number(capsys, files, 
     source.write_text("a child\n\nthe dog\n")
     targets.write_text("a bird\n\nthe old cook\n")
     given = arguments(f"input={source}", f"targets={targets}")
-    ran = commands.succeed(capsys, *given)
+    ran = succeed(capsys, *given)
     results = decoder.score(["a child", "the dog"], ["a bird", "the old cook"])
     assert list(map(json.loads, ran.stdout.splitlines()[::2])) == list(map(as_written, results))
     assert "no use of max_new_tokens" in ran.stderr and "length limit: 0." in ran.stderr
     for text, fault in (("a bird\n", "fewer"), ("a bird\n" * 4, "more")):
         targets.write_text(text)
-        assert f"has {fault} lines" in commands.run(capsys, *given).error
+        assert f"has {fault} lines" in run(capsys, *given).error
 
 
 def test_a_revision_chooses_the_verifier(capsys, monkeypatch, files, expected):
     monkeypatch.setattr(inputs, "locate", lambda *asked: {("us/model", "v2"): commands.pair() / "verifier"}[asked])
     given = ["verifier.path=us/model", "verifier.revision=v2", "decoding.max_new_tokens=12", *files[2]]
-    commands.succeed(capsys, "task=generate", *given)
+    succeed(capsys, "task=generate", *given)
     assert files[1].read_text() == expected
 
 
 def test_another_encoding_is_read_once_it_is_named(capsys, files, decoder):
     source, _, both = files
     source.write_bytes("the café dog\n".encode("cp1252"))
-    assert "data.encoding" in commands.run(capsys, *arguments(both[0])).error
+    assert "data.encoding" in run(capsys, *arguments(both[0])).error
     ran = commands.succeed(capsys, *arguments(both[0], "data.encoding=cp1252"))
     assert ran.stdout == decoder.generate(["the café dog"], **commands.SETTINGS)[0].text + "\n"
     assert "no use" not in ran.stderr
@@ -219,7 +246,7 @@ def test_the_last_line_counts_what_was_cut(capsys, files, decoder):
     lines = ["a child", "dog " * 200, "", "the dog sees a bird"]
     files[0].write_text("\n".join(lines))
     cut = sum(one.finish_reason == "length" for one in decoder.generate(lines, truncate=True, **commands.SETTINGS))
-    last = commands.succeed(capsys, *arguments(*files[2], "decoding.truncate=true")).stderr.splitlines()[-1]
+    last = succeed(capsys, *arguments(*files[2], "decoding.truncate=true")).stderr.splitlines()[-1]
     assert cut and last.endswith(f"4. Sources cut to fit the model: 1. Outputs cut at their length limit: {cut}.")
 
 
@@ -229,7 +256,7 @@ def test_a_document_keeps_its_white_space_across_an_interruption(capsys, files, 
     source.write_bytes(document.encode())
     given = [*both, "decoding.split=sentences", "decoding.prefix=a"]
     interrupt(*given)
-    commands.succeed(capsys, *arguments(*given))
+    succeed(capsys, *arguments(*given))
     [whole] = decoder.generate([document], split="sentences", prefix="a", **commands.SETTINGS)
     assert target.read_bytes().decode() == whole.text
 
@@ -252,8 +279,8 @@ def test_a_table_goes_on_after_a_kill_within_a_cell(capsys, tmp_path, decoder, i
     interrupt(*given)
     with (tmp_path / "out.csv.partial").open("a") as partial:
         partial.write('01,"The dog 1 sits.\n\nA ch')
-    assert "differs in: output_field" in commands.run(capsys, *arguments(*given, "output_field=mine")).error
-    assert "Records written: 3." in commands.succeed(capsys, *arguments(*given)).stderr
+    assert "differs in: output_field" in run(capsys, *arguments(*given, "output_field=mine")).error
+    assert "Records written: 3." in succeed(capsys, *arguments(*given)).stderr
     results = decoder.generate(texts, split="sentences", **commands.SETTINGS)
     rows = [[f"0{n}", text, result.text] for n, (text, result) in enumerate(zip(texts, results, strict=True))]
     assert list(csv.reader(io.StringIO((tmp_path / "out.csv").read_text()))) == [["id", "en", "de"], *rows]
@@ -261,12 +288,12 @@ def test_a_table_goes_on_after_a_kill_within_a_cell(capsys, tmp_path, decoder, i
 
 def test_plain_text_is_plain_text_whatever_its_files_are_called(capsys, tmp_path, expected):
     (tmp_path / "in.tsv").write_text("\n".join(LINES))
-    ran = commands.succeed(capsys, *arguments(f"input={tmp_path}/in.tsv", f"output={tmp_path}/out.jsonl"))
+    ran = succeed(capsys, *arguments(f"input={tmp_path}/in.tsv", f"output={tmp_path}/out.jsonl"))
     assert (tmp_path / "out.jsonl").read_text() == expected and "input_format=tsv" in ran.stderr
 
 
 def test_a_trace_goes_to_standard_error(capsys, files, expected):
-    ran = commands.succeed(capsys, *arguments(f"input={files[0]}", "trace=true"))
+    ran = succeed(capsys, *arguments(f"input={files[0]}", "trace=true"))
     assert ran.stdout == expected and LINES[0] in ran.stderr
 
 

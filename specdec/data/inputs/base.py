@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from specdec.data.formats.base import positions
+from specdec.data.resumable import whole_lines
 from specdec.errors import SpecDecError
 
 Output = dict[str, Any]  # its `text`, and any scores
@@ -36,9 +37,7 @@ class Input(ABC):
 
     def whole(self, partial: Path) -> tuple[int, int]:
         """How many whole entries an unfinished output has, and the lines that they take."""
-        with partial.open("rb") as file:
-            count = sum(line.endswith(b"\n") for line in file)
-        return count, count
+        return whole_lines(partial)
 
 
 def parted(line: str) -> tuple[str, str]:

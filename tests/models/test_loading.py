@@ -140,6 +140,14 @@ def test_the_older_way_to_force_a_first_token(tmp_path):
     assert specdec.load(tmp_path).generate([[5, 2]], max_new_tokens=3)[0].token_ids[0] == 7
 
 
+def test_a_generation_config_with_a_start_token_stands_alone(tmp_path):
+    edit(theirs(tmp_path) / "config.json", decoder_start_token_id=3, eos_token_id=4)
+    for options, tokens in [({"min_length": -1}, (3, [4], {})), ({"bos_token_id": 5}, (5, [], {}))]:
+        (tmp_path / "generation_config.json").write_text(json.dumps(options))
+        generation = read_model(tmp_path).checkpoint.generation
+        assert (generation.start, generation.eos, generation.defaults) == tokens
+
+
 def test_each_kind_of_checkpoint_says_which_id_pads(tmp_path):
     edit(theirs(tmp_path / "theirs") / "generation_config.json", pad_token_id=4)
     folders = [tmp_path / "theirs", ours(tmp_path / "words_too", "abcd"), ours(tmp_path / "ids_alone")]

@@ -50,6 +50,7 @@ def adapter(folder, family="t5", added_tokens=0, **options):
         ("t5", {"target_modules": ["o", "embed_tokens", "lm_head"]}),
         ("t5", {"target_modules": ["q", "shared"], "use_dora": True}),
         ("t5", {"modules_to_save": ["lm_head", "final_layer_norm"]}),
+        ("t5", {"target_modules": ["q"], "layers_to_transform": 0}),
         ("t5", {"added_tokens": 3}),
         ("t5", {"added_tokens": 3, "modules_to_save": ["embed_tokens", "lm_head"]}),
         ("flan", {"target_modules": "all-linear", "use_dora": True}),

@@ -13,6 +13,7 @@ from specdec.api.pretrained import read_model
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.io.folder import write_folder
 from tests import tiny
+from tests.models import relatives
 
 SOURCE, FC = [5, 9, 2], "model.decoder.layers.1.fc1"
 
@@ -46,6 +47,11 @@ def adding(name, like=f"{FC}.weight", change=torch.clone):
     return lambda weights: weights | {name: change(weights[like])}
 
 
+def packed(weights):
+    weights[f"{FC}.qweight"] = weights.pop(f"{FC}.weight").int()
+    return weights
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -54,7 +60,7 @@ def adding(name, like=f"{FC}.weight", change=torch.clone):
         renamed("encoder.layers.0.", "encoder.layers.0._checkpoint_wrapped_module._orig_mod."),
         renamed("model.shared", "lm_head"),
         adding("model.encoder.embed_tokens.weight", "model.shared.weight"),
-        adding("model.encoder.version"),
+        adding("model.encoder.version", change=torch.Tensor.int),
         adding("classification_head.dense.weight"),
     ],
 )
@@ -68,6 +74,10 @@ def test_wrappers_aliases_and_redundant_tensors_change_nothing(intact, output, c
         (dict, {"quantization_config": {"quant_method": "gptq"}}, "quantised"),
         (adding(f"{FC}.weight", change=lambda w: w.to(torch.int8)), {}, "fc1.weight is quantised"),
         (adding(f"{FC}.weight", change=lambda w: w.to(torch.float8_e4m3fn)), {}, "fc1.weight is quantised"),
+        (packed, {}, "fc1.qweight is quantised"),
+        (adding(f"{FC}.weight", change=lambda w: w[:0]), {}, "fc1.weight is empty"),
+        (adding(f"{FC}.weight", change=lambda w: w.double() * 1e60), {}, "fc1.weight holds NaN or infinity"),
+        (dict, {"transformers_weights": "other.safetensors"}, "transformers_weights"),
         (adding(f"{FC}.weight_scale"), {}, "no place for.*fc1.weight_scale"),
         (adding(f"_orig_mod.{FC}.weight"), {}, "twice"),
         (dict, {"decoder_layers": 2}, "no place for.*decoder.layers.2"),
@@ -90,6 +100,14 @@ def test_a_weight_that_is_quantised_stray_missing_or_not_finite_is_named(output,
 def test_before_transformers_5_an_untied_model_still_shared_its_embeddings(intact, output):
     untied = adding("lm_head.weight", "model.shared.weight")
     assert output(untied, tie_word_embeddings=False, transformers_version="4.40.0") == intact[1]
+
+
+def test_m2m100_has_no_use_for_a_bias_on_its_logits(tmp_path):
+    model = relatives.huggingface_model("m2m_100")
+    model.register_buffer("final_logits_bias", torch.linspace(-50, 50, tiny.VOCAB)[None])
+    model.save_pretrained(tmp_path)
+    [ours] = specdec.load(tmp_path).generate([SOURCE], max_new_tokens=6)
+    assert ours.token_ids == tiny.huggingface_ids(model, SOURCE, max_new_tokens=6)
 
 
 def test_a_model_of_ours_whose_training_diverged_is_refused(tmp_path):

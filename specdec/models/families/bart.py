@@ -12,7 +12,8 @@ from specdec.models.families.weights import Renamer, activation
 def convert(config: dict[str, Any], weights: dict[str, Tensor], **changes: Any) -> tuple[Architecture, Renamer]:
     """`changes` are the fields of the architecture in which a relative differs."""
     take = Renamer(weights)
-    if "final_logits_bias" in weights and weights["final_logits_bias"].any():
+    reads_bias = config["model_type"] not in ("m2m_100", "whisper")  # `transformers` gives these two none
+    if reads_bias and "final_logits_bias" in weights and weights["final_logits_bias"].any():
         take.tensor("output.bias", "final_logits_bias")
         take.ours["output.bias"] = take.ours["output.bias"].flatten()
     architecture = Architecture(

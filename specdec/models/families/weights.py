@@ -35,10 +35,18 @@ def bare_name(name: str) -> str:
     return re.sub(r"^((base_model|model|transformer)\.)+", "", WRAPPERS.sub("", name))
 
 
+def refuse_quantised(weights: dict[str, Tensor], redundant: str = "") -> None:
+    """Quantisers rename what they pack, so this comes before any weight is missed."""
+    for name, weight in weights.items():
+        if not (weight.is_floating_point() and weight.itemsize > 1) and not re.fullmatch(redundant, name):
+            raise ValueError(f"{name} is quantised to {weight.dtype}, and specdec reads weights of 16 bits or more")
+
+
 def check_weight(name: str, weight: Tensor) -> None:
-    if not weight.is_floating_point() or weight.itemsize < 2:
-        raise ValueError(f"{name} is quantised to {weight.dtype}, and specdec reads weights of 16 bits or more")
-    if not all(bound.isfinite() for bound in weight.aminmax()):  # one pass, and no copy
+    refuse_quantised({name: weight})
+    if not weight.numel():
+        raise ValueError(f"{name} is empty, as when a sharded run saves without gathering its weights")
+    if not all(bound.float().isfinite() for bound in weight.aminmax()):  # one pass, and no copy
         raise ValueError(f"{name} holds NaN or infinity, as after training that diverged")
 
 

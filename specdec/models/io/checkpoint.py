@@ -105,7 +105,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     from safetensors.torch import load_file
 
     if not path.is_file():
-        raise SpecDecError(f"The model file {path} is missing. Copy or download the model again.")
+        raise SpecDecError(f"The model file {path} is missing. Copy the model again, or save it as safetensors.")
     if path.suffix != ".safetensors":
         return {name: value for name, value in fields(read_pickle(path)).items() if isinstance(value, Tensor)}
     try:

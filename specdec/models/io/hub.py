@@ -19,7 +19,7 @@ SIDE_FILES = (  # a model has some of these
     *("generation_config.json", lora.CONFIG, *lora.WEIGHT_FILES),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("spiece.model", "sentencepiece.model", "sentencepiece.bpe.model", "source.spm", "target.spm"),
-    *("vocab.json", "target_vocab.json", "merges.txt"),
+    *("vocab.json", "target_vocab.json", "merges.txt", "vocab.txt", "tokenizer.model"),
     *("dictionary.json", "dict.txt", "bpe.codes", "encoder.json", "vocab.bpe"),
 )
 CONFIGS = ("config.json", lora.CONFIG)  # a model's folder has one or both

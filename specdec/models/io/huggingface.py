@@ -15,7 +15,7 @@ from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
 from specdec.models.families import bart, gpt2, m2m100, marian, mbart, mt5, pegasus, t5, whisper
-from specdec.models.families.weights import WRAPPERS, Renamer, bare_name, tie_embeddings
+from specdec.models.families.weights import WRAPPERS, Renamer, bare_name, refuse_quantised, tie_embeddings
 from specdec.models.io import lora
 from specdec.models.io.checkpoint import (
     Checkpoint,
@@ -54,6 +54,7 @@ _OFF_AT_0 = (
 _OFF_AT_1 = ("encoder_repetition_penalty", "guidance_scale", "num_beam_groups")
 _UNSUPPORTED = dict.fromkeys(_OFF_AT_0, 0) | dict.fromkeys(_OFF_AT_1, 1)
 _UNSUPPORTED_WITH_PROMPTS = {"min_length": 0, "forced_bos_token_id": None}
+_USUAL_VALUES = {"pruned_heads": {}, "is_causal": True, "transformers_weights": WEIGHT_FILES[0]}  # in config.json
 _STARTS = ("decoder_start_token_id", "bos_token_id", "pad_token_id")
 # Tensors that no output depends on: constants that old releases saved, and the heads of other tasks.
 _REDUNDANT = (
@@ -71,8 +72,9 @@ def check_config(config: dict[str, Any], name: str | Path) -> None:
         )
     if config.get("quantization_config"):
         raise SpecDecError(f'{name} is quantised (quantization_config). Load the original, with precision="int8".')
-    if config.get("pruned_heads") or config.get("is_causal") is False:
-        raise SpecDecError(f"{name} has pruned_heads or is_causal=false, which specdec does not implement.")
+    for key, usual in _USUAL_VALUES.items():
+        if config.get(key) not in (None, usual):
+            raise SpecDecError(f"{name} has {key}={config[key]!r:.60} in its config, which specdec does not implement.")
 
 
 def shards(folder: Path) -> list[str]:
@@ -94,12 +96,14 @@ def read_huggingface(folder: Path, adapter: Path | None = None) -> Checkpoint:
     files = [path / "generation_config.json" for path in (adapter, folder) if path]
     # Older checkpoints keep these options in config.json.
     options = _given(next(map(read_json, filter(Path.exists, files)), config))
+    # `transformers` reads no tokens from config.json. Here they stand in where it would have none to start with.
+    tokens = options if options.keys() & _STARTS[:2] else _given(config) | options
     with converting(folder):
         if isinstance(architecture, SpeechArchitecture):  # its forced ids name a language and a task
-            general = _generation(options | {"forced_decoder_ids": []}, _given(config) | options, prompted=False)
+            general = _generation(options | {"forced_decoder_ids": []}, tokens, prompted=False)
             generation: GenerationConfig = with_speech(general, options, architecture)
         else:
-            generation = _generation(options, _given(config) | options, architecture.prompted)
+            generation = _generation(options, tokens, architecture.prompted)
     pad = options.get("pad_token_id", config.get("pad_token_id"))
     return Checkpoint(assemble(architecture, take.ours, folder), generation, adapter or folder, pad)
 
@@ -142,6 +146,7 @@ def convert_weights(
     with converting(folder):
         if len(weights) < len(saved):
             raise ValueError("it holds a weight twice, under different prefixes such as module. or model.")
+        refuse_quantised(weights, _REDUNDANT)
         tie_embeddings(config, weights)
     with converting(adapter or folder):
         if adapter:
@@ -163,7 +168,7 @@ def _generation(options: dict[str, Any], tokens: dict[str, Any], prompted: bool)
             raise ValueError(f"its generation config sets {key}, which is not implemented: remove that from a copy")
     defaults = {key: options[key] for key in DEFAULTS if key in options}
     for bound in ("max", "min"):
-        if options.get(f"{bound}_length") and not prompted:  # these count the start token
+        if options.get(f"{bound}_length", 0) > 0 and not prompted:  # these count the start token
             defaults.setdefault(f"{bound}_new_tokens", options[f"{bound}_length"] - 1)
     start = next((key for key in _STARTS if key in tokens), _STARTS[0])
     eos = _as_list(tokens.get("eos_token_id", []))

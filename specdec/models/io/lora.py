@@ -57,7 +57,8 @@ def merge(folder: Path, config: dict[str, Any], weights: dict[str, Tensor]) -> N
 def _lacking_updates(options: dict[str, Any], weights: dict[str, Tensor], updated: set[str]) -> list[str]:
     """The targets that have no update, where the options list them plainly. `peft` may pass over a tied embedding."""
     targets, exempt = options.get("target_modules"), ["embed_tokens", *(options.get("modules_to_save") or [])]
-    if not isinstance(targets, list) or any(map(options.get, ("exclude_modules", "layers_to_transform"))):
+    narrowed = any(options.get(key) is not None for key in ("exclude_modules", "layers_to_transform"))  # 0 is a layer
+    if narrowed or not isinstance(targets, list):
         return [] if updated else ["every module"]
     return [name for name in weights if _within(name, targets) and not _within(name, [*exempt, *updated])]
 

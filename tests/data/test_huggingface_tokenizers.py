@@ -97,6 +97,17 @@ def test_a_cut_off_tokenizer_is_refused(tmp_path, name):
         read_tokenizer(tmp_path)
 
 
+def test_a_vocabulary_is_read_by_the_class_that_is_named_or_refused(tmp_path):
+    """Chinese BART and GPT-2 have BERT's tokenizer."""
+    (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\n大\n桥\n")
+    (tmp_path / "sentencepiece.model").touch()  # the name that a model of ours has, and no part of this one
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    assert read_tokenizer(tmp_path).encode(["大桥"]) == [[2, 5, 6, 3]]
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BartTokenizer"}')
+    with pytest.raises(SpecDecError, match="has no vocabulary"):
+        read_tokenizer(tmp_path)
+
+
 def test_tokens_added_to_codet5_keep_their_ids(tmp_path):
     """CodeT5 is a T5 with RoBERTa's tokenizer, saved as vocab.json, merges.txt and added_tokens.json."""
     vocab = transformers.AutoTokenizer.from_pretrained(save_tiny("bart", tmp_path / "bart")).get_vocab()
@@ -119,6 +130,8 @@ def test_tokens_added_to_codet5_keep_their_ids(tmp_path):
 def test_byt5_needs_no_vocabulary_file(tmp_path):
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
     assert_same_as_transformers(tmp_path)
+    with pytest.raises(SpecDecError, match="wrote a token that the tokenizer"):
+        read_tokenizer(tmp_path).decode([1000])
 
 
 def test_a_saved_limit_on_length_cuts_and_pads_nothing(tmp_path):

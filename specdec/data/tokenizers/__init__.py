@@ -94,6 +94,6 @@ def read_tokenizer(folder: Path) -> Tokenizer | None:
 
     if (folder / MANIFEST).exists():
         return read_manifest(folder)
-    if (folder / SENTENCEPIECE_FILE).exists():
-        return SentencePiece(folder / SENTENCEPIECE_FILE)
-    return AutomaticTokenizer(folder) if has_tokenizer(folder) else None
+    if has_tokenizer(folder):  # first, since a checkpoint may keep the file that its tokenizer was converted from
+        return AutomaticTokenizer(folder)
+    return SentencePiece(folder / SENTENCEPIECE_FILE) if (folder / SENTENCEPIECE_FILE).exists() else None

@@ -17,7 +17,10 @@ from specdec.errors import SpecDecError, unknown
 from specdec.storage.cache import cached
 from specdec.storage.records import read_json
 
-_VOCABULARIES = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "vocab.json")
+_VOCABULARIES = (
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
+    *("spiece.model", "sentencepiece.bpe.model", "tokenizer.model", "source.spm"),
+)
 _OPTIONS = "tokenizer_config.json"
 _OTHERS = ("target_vocab.json", "merges.txt", "target.spm", _OPTIONS, "special_tokens_map.json", "added_tokens.json")
 _CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # lose their spaces, in this order
@@ -67,6 +70,11 @@ class AutomaticTokenizer:
 
     def _build(self) -> str:
         original = self._original
+        if len(original) - len(original.added_tokens_decoder) < 2:  # what `transformers` makes of no vocabulary
+            raise SpecDecError(
+                f"{self.folder} has no vocabulary that a {type(original).__name__} reads. "
+                f"Copy the tokenizer again, or name its tokenizer_class in {_OPTIONS}."
+            )
         facts = {"class": type(original).__name__, "pad": original.pad_token_id, "languages": _languages(original)}
         return json.dumps(facts | {"tidies": original.clean_up_tokenization_spaces, "pipeline": _pipeline(original)})
 
@@ -107,8 +115,11 @@ class AutomaticTokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         words = [token for token in ids if token not in self._codes]
-        with self._lock:
-            return (self._pipeline or self._original).decode(words, skip_special_tokens=True)
+        try:
+            with self._lock:
+                return (self._pipeline or self._original).decode(words, skip_special_tokens=True)
+        except (ValueError, IndexError) as error:
+            raise SpecDecError(f"The model wrote a token that the tokenizer in {self.folder} lacks.") from error
 
     def settled(self, ids: Sequence[int]) -> str:
         text = self.decode(ids).rstrip(UNFINISHED)

@@ -167,6 +167,16 @@ def test_xml_may_declare_its_encoding(tmp_path, encoding, text):
         read(save(file, unit("a", '<?xml version="1.0" encoding="hex"?>')))
 
 
+@pytest.mark.parametrize(("saved", "above"), [("utf-8-sig", "\n"), ("utf-16", ""), ("utf-32", ""), ("utf-8", "\n")])
+def test_a_byte_order_mark_or_a_key_outranks_what_xml_declares(tmp_path, saved, above):
+    file = tmp_path / "set.tmx"
+    file.write_bytes(unit("café", f'{above}<?xml version="1.0" encoding="UTF-16"?>').encode(saved))
+    if saved == "utf-8":
+        with pytest.raises(SpecDecError, match=r"data\.encoding"):
+            read(file)
+    assert read(file, encoding="utf-8" if saved == "utf-8" else None) == [("café", "b")]
+
+
 @pytest.mark.parametrize("doctype", ['[<!ENTITY name SYSTEM "beside.txt">]', 'SYSTEM "beside.dtd"'])
 def test_an_entity_from_another_file_is_neither_read_nor_skipped(tmp_path, monkeypatch, doctype):
     monkeypatch.chdir(tmp_path)

@@ -50,6 +50,21 @@ def test_a_flattened_language_is_not_taken_for_a_column_of_its_name(tmp_path):
     assert read(file, "en", "id") == [("One", "Satu")]
 
 
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("en,target,source", "One,Eins,web"),
+        ("source,de,target", "One,Eins,all"),
+        ("a,b,source,target", "One,Eins,en,de"),
+    ],
+)
+def test_source_and_target_are_not_taken_for_the_text_where_they_may_be_labels(tmp_path, header, row):
+    file = save(tmp_path / "set.csv", lines([header, row]))
+    with pytest.raises(SpecDecError, match=r"Set data\.columns"):
+        read(file)
+    assert read(file, columns=header.split(",")[:2]) == [("One", "Eins")]
+
+
 def test_excels_hint_is_not_a_pair(tmp_path):
     assert read(save(tmp_path / "set.csv", "sep=;\n" + spreadsheet(PAIRS, delimiter=";")), "1", "2") == PAIRS
 

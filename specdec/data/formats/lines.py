@@ -60,8 +60,7 @@ def arriving_lines(
     pending, count = "", 0
     with reporting_damage(name):
         head = stream.read1(_CHUNK)
-        marked = json.detect_encoding(head)
-        encoding = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else encoding or "utf-8"
+        encoding = marked_encoding(head) or encoding or "utf-8"
         try:
             for text in codecs.iterdecode(chain([head], iter(lambda: head and stream.read1(_CHUNK), b"")), encoding):
                 if "\0" in text:
@@ -81,6 +80,11 @@ def arriving_lines(
     if pending.strip("\ufeff\x1a"):  # DOS ends a file with Ctrl-Z
         last = pending.rstrip("\x1a")
         yield [last.lstrip(BOM) if exact else tidied(last)]
+
+
+def marked_encoding(head: bytes) -> str | None:
+    """The encoding that a byte-order mark at the start of `head` declares."""
+    return name if (name := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32") else None
 
 
 def tidied(line: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specdec.data.formats.base import Split, TextExample, lacking
-from specdec.data.formats.lines import ENCODING_REMEDY, clean, open_binary, reporting_damage
+from specdec.data.formats.lines import clean, marked_encoding, open_binary, reporting_damage
 from specdec.errors import SpecDecError
 
 if TYPE_CHECKING:
@@ -79,8 +79,9 @@ def _units(file: Path, encoding: str | None) -> Iterator["Element"]:
     from lxml import etree  # here, so that the DataModules import without it
 
     with open_binary(file) as stream, reporting_damage(file):
-        while stream.peek(1)[:1].isspace():  # type: ignore[attr-defined]
-            stream.read(1)  # XML allows no blank line above its declaration
+        head = stream.peek(4)  # type: ignore[attr-defined]
+        encoding = marked_encoding(head) or encoding
+        stream.read(len(head) - len(head.removeprefix(codecs.BOM_UTF8).lstrip()))  # XML allows no blank line first
         try:
             source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream
             for _, element in etree.iterparse(source, encoding=encoding and "utf-8", resolve_entities="internal"):
@@ -91,5 +92,7 @@ def _units(file: Path, encoding: str | None) -> Iterator["Element"]:
                     if element.getprevious() is not None and element.getparent() is not None:
                         del element.getparent()[0]
         except (etree.XMLSyntaxError, ValueError) as error:
-            remedy = ENCODING_REMEDY if "encoding" in str(error) or encoding else "Mend it or copy it again."
-            raise SpecDecError(f"{file} is cut off or is not XML ({error}). {remedy}") from error
+            raise SpecDecError(
+                f"{file} is cut off or is not XML ({error}). Mend it or copy it again. "
+                "If it is not in the encoding that it declares, set data.encoding, as to utf-8 or cp1252."
+            ) from error

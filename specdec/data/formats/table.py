@@ -81,6 +81,9 @@ class Table(Split):
                 continue
             above, columns = next((above, columns) for above, columns in enumerate(found) if columns)
             place = f"{self.files[0]}, line {rows[above][0]},"
+            if names in _USUAL_NAMES and not named and self._in_doubt(rows[above:], columns):
+                remedy = "Set data.columns=[SOURCE,TARGET] to the two that hold the text."
+                raise lacking(place, "columns", self.sides, rows[above][1], remedy)
             if _numbers(wanted) not in (None, columns):
                 raise SpecDecError(f"{place} is a header. Give two of its names in data.columns, not numbers.")
             if any(_is_example(title) for _, title in rows[:above]):
@@ -89,6 +92,13 @@ class Table(Split):
                 log.warning("%s is the header, and the %d rows above it are not read", place, above)
             return separator, rows[above][0], columns
         return None
+
+    def _in_doubt(self, rows: list[Row], columns: list[int]) -> bool:
+        """Whether `source` and `target` may be an origin or tags: a side has another column, or they hold the sides."""
+        others = {cell.lower() for at, cell in enumerate(rows[0][1]) if at not in columns}
+        first = {cell.lower() for _, cells in rows[1:2] for at, cell in enumerate(cells) if at in columns}
+        sides = set(map(str.lower, self.sides))
+        return bool(sides & others) or sides == first
 
     def _by_number(self, heads: dict[str, list[Row]], wanted: list[str]) -> tuple[str, int, list[int]]:
         """The same for a table with no header, whose separator is the one that every row has."""

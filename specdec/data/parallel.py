@@ -13,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from specdec.checks import Count, check_value
 from specdec.errors import SpecDecError
 
 T = TypeVar("T")
@@ -26,8 +27,7 @@ _function: Callable[[Any], Any]  # in a worker
 
 def parallel_map(function: Callable[[T], R], items: Iterable[T], workers: int | None = None) -> Iterator[R]:
     """Workers are forked, so they need no imports and `function` may be a closure. Only Linux forks safely."""
-    if workers is not None and workers < 1:
-        raise SpecDecError(f"data.workers must be at least 1, not {workers}.")
+    check_value("data.workers", workers, Count | None)
     items = iter(items)
     first = list(islice(items, _FEW))
     workers = (workers or _cores()) if sys.platform == "linux" else 1

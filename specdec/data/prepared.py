@@ -8,10 +8,11 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import numpy as np
 
+from specdec.checks import Check, check_value
 from specdec.console import progress
 from specdec.data.formats.base import Split, TextPair
 from specdec.data.formats.binarised import Binarised
@@ -132,8 +133,7 @@ def prepare(
     prefix: str = "",
 ) -> Prepared:
     """`split` as token ids, from the cache or tokenised now. With `truncate` a long source is cut, not dropped."""
-    if max_length < 2:
-        raise SpecDecError(f"data.max_length must be at least 2, not {max_length}.")
+    check_value("data.max_length", max_length, Annotated[int, Check(lambda n: n >= 2, "a whole number of at least 2")])
     pack = partial(_pack, max_length=max_length, truncate=truncate)
 
     def build(folder: Path) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import relu, rms_norm
 
+from specdec.checks import Count, check_fields
 from specdec.errors import SpecDecError, unknown
 from specdec.models.architecture import Architecture
 from specdec.models.kv_cache import KVCache
@@ -21,21 +22,19 @@ from specdec.models.transformer import Decoding, Transformer
 @dataclass(frozen=True)
 class Shape:
     kind: str  # a key of KINDS
-    width: int
-    heads: int
-    feed_forward: int
-    layers: int
-    block_size: int
-    shortlist: int
+    width: Count
+    heads: Count
+    feed_forward: Count
+    layers: Count
+    block_size: Count
+    shortlist: Count
     verifier_width: int
     cross: bool = True  # whether the verifier has an encoder
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
             raise unknown("kind of drafter", self.kind, KINDS)
-        for name in ("width", "heads", "feed_forward", "layers", "block_size", "shortlist"):
-            if not isinstance(value := getattr(self, name), int) or value < 1:
-                raise SpecDecError(f"adapt.{name} must be a whole number of at least 1, not {value!r}.")
+        check_fields(self, "adapt.")
         if self.width % self.heads:
             raise SpecDecError(f"adapt.width ({self.width}) must be a multiple of adapt.heads ({self.heads}).")
 

@@ -27,7 +27,7 @@ _SHAPING_SELECTION = ("validation.num_beams", "validation.keep_best", "data.limi
 _PARTS = ("module", "datamodule", "optimizer", "scheduler")
 # A recipe has these only if they are set.
 OPTIONAL_KEYS = (
-    *(*_PARTS, "init_from"),
+    *(*_PARTS, "init_from", "trainer.max_epochs"),
     *("trainer.gradient_clip_algorithm", "trainer.limit_train_batches", "trainer.overfit_batches"),
 )
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
@@ -38,8 +39,10 @@ def supply(target: Callable[..., T], /, *arguments: Any, **offered: Any) -> T:
         return target(*arguments, **given)
     except (TypeError, ValueError) as error:
         name = getattr(getattr(target, "func", target), "__qualname__", target)
+        _, *inside = traceback.extract_tb(error.__traceback__)  # none if the call itself was at fault
+        place = f" (line {inside[-1].lineno} of {inside[-1].filename})" if inside else ""
         added = f", beside which it was given {', '.join(given)}" if given else ""
-        raise SpecDecError(f"Cannot make {name}: {error}. Check its arguments{added}.") from error
+        raise SpecDecError(f"Cannot make {name}: {error}{place}. Check its arguments{added}.") from error
 
 
 def section(kind: type[T], name: str, given: Mapping[str, Any] | None) -> T:

@@ -25,6 +25,7 @@ from specdec.errors import SpecDecError, unknown
 from specdec.models.devices import fast_bfloat16
 from specdec.training.arguments import parameters
 from specdec.training.resuming import SafeCheckpointIO, SaveLast
+from specdec.training.validation import KeepLogged
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,8 @@ def check_trainer(options: dict[str, Any]) -> None:
     """Refuse before any work what Lightning would trip over later."""
     for key in sorted(options.keys() - parameters(Trainer)):
         raise unknown("argument of the Trainer", key, sorted(parameters(Trainer) - {"self"}))
-    if options.get("max_steps") is None:
+    check_value("trainer.max_epochs", options.get("max_epochs"), int | None)
+    if options.get("max_steps") is None and (options.get("max_epochs") or 0) < 1:
         raise SpecDecError("Training needs trainer.max_steps. Set it, or choose an experiment that trains.")
     for key, kind in _COUNTS.items():
         check_value(f"trainer.{key}", options.get(key), kind)
@@ -84,7 +86,7 @@ def make_trainer(
         options["precision"] = "bf16-mixed" if fast_bfloat16("cuda" if cuda else "cpu") else "16-mixed" if cuda else 32
     if options.get("accelerator", "auto") == "auto":
         options["accelerator"] = "cuda" if ranks.devices else "cpu"
-    callbacks = [last, _Seeding(seed), _ValidateLast(), *callbacks, *_listed(options.get("callbacks"))]
+    callbacks = [last, _Seeding(seed), _ValidateLast(), KeepLogged(), *callbacks, *_listed(options.get("callbacks"))]
     # Lightning's bars write to standard output, so there is one only if it is among the callbacks.
     own_bar = any(isinstance(callback, ProgressBar) for callback in callbacks)
     shown = options.get("enable_progress_bar", True) and ranks.first and not own_bar
@@ -97,17 +99,17 @@ def make_trainer(
         "enable_checkpointing": any(isinstance(callback, Checkpoint) for callback in callbacks),
         "enable_model_summary": False,
     }
-    interval = options.get("val_check_interval", options["max_steps"])
+    interval = options.get("val_check_interval", options.get("max_steps"))
     options |= {
-        "val_check_interval": interval * options.get("accumulate_grad_batches", 1),
+        "val_check_interval": interval and interval * options.get("accumulate_grad_batches", 1),
         "devices": list(ranks.devices) or ranks.per_node,
         "num_nodes": ranks.nodes,
         "callbacks": [*callbacks, *([_Progress()] if shown else [])],
         "plugins": [SafeCheckpointIO(), Joined(ranks), *_listed(options.get("plugins"))],
         "enable_progress_bar": own_bar,
     }
-    if options.get("check_val_every_n_epoch"):
-        options["val_check_interval"] = None
+    if epochs := options.get("check_val_every_n_epoch") or (not interval and options["max_epochs"]):
+        options |= {"val_check_interval": None, "check_val_every_n_epoch": epochs}
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", _ADVICE)
@@ -166,7 +168,7 @@ class _ValidateLast(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-        if trainer.global_step >= trainer.max_steps or (last_epoch and trainer.is_last_batch):
+        if 0 < trainer.max_steps <= trainer.global_step or (last_epoch and trainer.is_last_batch):
             trainer.should_stop = True
 
 
@@ -175,8 +177,8 @@ class _Progress(Callback):
         self._bar = ExitStack()
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        self._step = trainer.global_step
-        self._advance = self._bar.enter_context(progress("Training", trainer.max_steps, self._step))
+        self._step, total = trainer.global_step, int(trainer.estimated_stepping_batches)
+        self._advance = self._bar.enter_context(progress("Training", total, self._step))
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         self._advance(trainer.global_step - self._step)

@@ -30,7 +30,7 @@ CHECKPOINT_FILE = "last.ckpt"
 RECIPE_FILE = "recipe.json"
 BEST_FOLDER = "checkpoints"
 MODEL_FOLDER = "model"
-_LENGTH = "trainer.max_steps"  # the one setting that may grow
+_LENGTHS = ("trainer.max_steps", "trainer.max_epochs")  # the only settings that may grow
 
 
 @contextmanager
@@ -65,8 +65,8 @@ def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str], optio
     if not file.exists():
         raise SpecDecError(f"{output_dir} holds a model that was not trained there. Choose another output_dir.")
     before = dict.fromkeys(optional) | read_record(file, FORMAT_VERSION)
-    longer = (recipe.get(_LENGTH) or 0) > (before.get(_LENGTH) or math.inf)
-    changed = [key for key in differences(before, recipe) if not (longer and key == _LENGTH)]
+    longer = [key for key in _LENGTHS if (recipe.get(key) or 0) > (before.get(key) or math.inf)]
+    changed = [key for key in differences(before, recipe) if key not in longer]
     changes = [f"{key} was {before[key]!r}, is {recipe.get(key)!r}" for key in changed]
     if changes:
         raise SpecDecError(
@@ -74,7 +74,8 @@ def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str], optio
             "choose another output_dir, or delete the folder to start again."
         )
     if longer:
-        log.info("The run now has %s updates, and its schedules are stretched to them.", f"{recipe[_LENGTH]:,}")
+        lengths = " and ".join(f"{key}={recipe[key]}" for key in longer)
+        log.info("The run goes on to %s, and its schedules are stretched to that.", lengths)
         write_record(file, recipe, FORMAT_VERSION)
 
 

@@ -1,11 +1,12 @@
 """Validating and testing by really decoding, with the examples of all ranks scored together and none twice."""
 
+import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule, Trainer
 from torch.utils.data import DistributedSampler
 
 from specdec.cluster.ranks import Ranks
@@ -18,6 +19,8 @@ from specdec.decoding.request import Request
 from specdec.errors import SpecDecError
 from specdec.models.io.checkpoint import Network
 from specdec.tracking import Loggers
+
+log = logging.getLogger(__name__)
 
 
 class Decoded(NamedTuple):
@@ -71,6 +74,12 @@ class Validating(LightningModule):
         outputs = (self.tokenizer.decode(request.tokens) for request in requests)
         return list(map(Decoded, examples, outputs, requests))
 
+    def on_fit_start(self) -> None:
+        criterion = f"valid/{self.criterion}"
+        for callback in (*self.trainer.early_stopping_callbacks, *self.trainer.checkpoint_callbacks):
+            if getattr(callback, "monitor", None) == criterion and getattr(callback, "mode", None) == "min":
+                log.warning("%s is better when higher. Give %s mode=max.", criterion, type(callback).__name__)
+
     def validation_step(self, examples: list[Example], batch_idx: int = 0) -> None:
         self._decoded += self.decode(examples)
 
@@ -99,6 +108,22 @@ class Validating(LightningModule):
             Loggers(self.loggers).log_table(f"{split}/samples", columns, rows, step=self.global_step)
             self.latest_samples = [dict(zip(columns, row, strict=True)) for row in rows]
         return scores
+
+
+class KeepLogged(Callback):
+    """Adds to a module's scores what a subclass or a callback has logged under `valid/`, for `objective` to name."""
+
+    def __init__(self) -> None:
+        self._own: set[str] = set()  # the Trainer remembers a score that the module no longer gives
+
+    def on_validation_end(self, trainer: Trainer, module: LightningModule) -> None:
+        if isinstance(module, Validating):
+            self._own |= module.latest_scores.keys()
+            module.latest_scores |= {
+                name: float(value)
+                for name, value in trainer.callback_metrics.items()
+                if name.startswith("valid/") and name not in self._own and value.isfinite()
+            }
 
 
 def _check_examples(batch: Any) -> None:

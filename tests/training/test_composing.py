@@ -3,6 +3,7 @@
 import signal
 import sys
 
+import lightning
 import pytest
 import torch
 
@@ -12,6 +13,11 @@ from tests.runs import ROOT, VERIFIER, assert_same_training, checkpoint, ended, 
 
 OWN = "tests.training.own"
 BRIEF = (*VERIFIER, "validation.keep_best=0", "trainer.max_steps=2", "data.limit=2", "output_dir=out")
+
+
+class Note(lightning.Callback):
+    def on_validation_epoch_end(self, trainer, module):
+        module.log("valid/updates", float(trainer.global_step))
 
 
 @pytest.fixture(autouse=True)
@@ -92,7 +98,7 @@ def test_the_trainers_other_arguments_and_several_loggers_pass_through(tmp_path,
         (ROOT / "conf/logger/csv.yaml").read_text().replace("logs", "a/logs")
     )
     trainer = (
-        "trainer.max_steps=9",
+        "trainer.max_steps=null",
         "+trainer.max_epochs=3",
         "+trainer.limit_train_batches=2",
         "+trainer.precision=bf16-mixed",
@@ -106,6 +112,18 @@ def test_the_trainers_other_arguments_and_several_loggers_pass_through(tmp_path,
     assert list(logged(tmp_path / "out", "valid/bleu")) == [1, 2] and list((tmp_path / "saved").glob("*.ckpt"))
     assert logged(tmp_path / "out/a", "train/loss") == logged(tmp_path / "out", "train/loss") != {}
     assert not torch.distributed.is_initialized()
+
+
+def test_a_run_of_epochs_goes_on_and_a_callbacks_figure_is_its_objective(tmp_path, capsys):
+    command = (*BRIEF, "trainer.max_steps=null", "trainer.val_check_interval=null", "+trainer.limit_train_batches=2")
+    command += (f"callbacks.note._target_={__name__}.Note", "objective=valid/updates")
+    command += ("callbacks=early_stopping", "callbacks.early_stopping.mode=min")
+    for epochs in (1, 2, 2):  # the last has nothing left to do
+        run(tmp_path, *command, f"+trainer.max_epochs={epochs}")
+        said = capsys.readouterr().err
+        assert f"valid/updates: {epochs}.0" in said
+    assert "Give EarlyStopping mode=max" in said
+    assert "trainer.max_epochs was 2" in refusal(tmp_path, *command, "+trainer.max_epochs=1")
 
 
 def test_loggers_that_hydra_would_merge_are_refused(tmp_path):
@@ -125,6 +143,7 @@ def test_loggers_that_hydra_would_merge_are_refused(tmp_path):
         ("compile={backend:absent}", "torch.compile"),
         ("module.widht=3", "widht"),
         ("optimizer.momentum=0.9", "momentum"),
+        ("optimizer.lr=-1", "adam.py"),
         ("callbacks.mine.every=3", "callbacks.mine._target_"),
         ("callbacks._target_=lightning.Callback", "callbacks.mine._target_"),
         (f"callbacks.mine._target_={OWN}.Hoarder", "random.Random"),

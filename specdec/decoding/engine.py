@@ -76,7 +76,11 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Run one round, and return the requests that moved. One that failed has its `error`."""
-        with self._computing():
+        with self._modes():
+            return self._step()
+
+    def _step(self) -> list[Request]:
+        with self._stepping:
             batch = self.scheduler.schedule()
             if batch:
                 run_isolated(self.round, batch, self.round.recover)
@@ -84,8 +88,8 @@ class Engine:
         return batch
 
     @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with self._stepping, thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
+    def _modes(self) -> Iterator[None]:
+        with thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
             yield
 
     # The rest makes requests, and waits for them.
@@ -153,8 +157,7 @@ class Engine:
 
     def run_until(self, ready: Callable[[], bool]) -> None:
         """Step, or wait while another thread does, until `ready()`."""
-        with thread_count(self.threads):
-            self._loop.run_until(ready, self.step)
+        self._loop.run_until(ready, self._step, self._modes)
 
     def calibrate(self) -> None:
         """Measure now what `block_size="auto"` would otherwise measure in its first call."""
@@ -167,7 +170,7 @@ class Engine:
         """On a GPU, capture every graph that decoding `sources` can need, so that no timing includes a capture."""
         if self.verifier.graphs and (requests := self.requests(sources, settings)):
             self.calibrate()
-            with self._computing():
+            with self._stepping, self._modes():
                 self.round.warm_up(requests, min(len(requests), settings.batch_size or self.scheduler.max_batch))
 
     def clear(self) -> None:

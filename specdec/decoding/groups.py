@@ -1,5 +1,6 @@
 """The requests of a batch that share a policy: from them to the tensors of `verification.py`, and back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -12,7 +13,8 @@ from specdec.decoding.logits_processors import PADDING
 from specdec.decoding.policy import Policy, check_ids
 from specdec.decoding.request import Request, Verdict, until_eos
 from specdec.decoding.rules.base import Block
-from specdec.models.devices import upload
+from specdec.models.backends.greedy import keep_greedily
+from specdec.models.devices import is_host, upload
 
 Outcomes = dict[Request, Verdict | Beams]
 
@@ -29,19 +31,27 @@ class Group:
 
     def verify(self, logits: Tensor, draft: Draft) -> Outcomes:
         """What the round makes of each request, from the whole batch's (rows, block + 1, vocab) logits."""
-        sizes, device = [draft.sizes[row] for row in self.rows], logits.device
-        size, context, tokens = max(sizes), self.context(sizes, device), draft.tokens
-        if size < draft.width:
-            logits, tokens = logits[:, : size + 1], tokens[:, :size]
-        if self.policy.num_beams > 1:
-            return self.read(verification.search(self.policy, self.select(logits), context, self.scored), sizes, size)
-        probs = self.select(draft.probs[:, :size]) if self.policy.samples and draft.probs is not None else None
-        block = Block(
-            self.select(tokens), context.sizes, probs, self.uniforms([n + 1 for n in sizes], size + 1, device)
-        )
-        return self.read(
-            verification.verify(self.policy, self.select(logits), context, block, self.scored), sizes, size
-        )
+        policy, device, sizes = self.policy, logits.device, [draft.sizes[row] for row in self.rows]
+        size = max(sizes)
+        logits = self.select(logits if size == draft.width else logits[:, : size + 1])
+        if policy.num_beams > 1:
+            return self.read(verification.search(policy, logits, self.context(sizes, device), self.scored), sizes, size)
+        if is_host(device) and policy.built_in and not policy.samples and not self.scored:
+            return self._verify_by_twin(logits, draft, sizes)
+        context, uniforms = self.context(sizes, device), self.uniforms([n + 1 for n in sizes], size + 1, device)
+        probs = self.select(draft.probs[:, :size]) if policy.samples and draft.probs is not None else None
+        block = Block(self.select(draft.to(device).tokens[:, :size]), context.sizes, probs, uniforms)
+        return self.read(verification.verify(policy, logits, context, block, self.scored), sizes, size)
+
+    def _verify_by_twin(self, logits: Tensor, draft: Draft, sizes: list[int]) -> Outcomes:
+        """The same outcomes by the CPU's twin of the greedy rules."""
+        policy, settings, blocks = self.policy, self.requests[0].settings, draft.blocks
+        if policy.processors:
+            tokens = self.select(draft.tokens[:, : max(sizes)])
+            logits = verification.process(policy, logits, self.context(sizes, logits.device), tokens)
+        blocks = [until_eos(blocks[row], policy.eos) for row in self.rows]
+        judged = zip(self.requests, blocks, keep_greedily(logits, blocks, settings.beta, settings.tau), strict=True)
+        return {request: _verdict(policy, block, kept, own) for request, block, (kept, own) in judged}
 
     def select(self, batch: Tensor) -> Tensor:
         """This group's rows of a tensor."""
@@ -76,7 +86,7 @@ class Group:
         rows = zip(self.requests, table.tolist(), sizes, strict=False)  # a graph's table has spare rows
         if self.policy.num_beams > 1:
             return {request: _extended(request, candidates) for request, candidates, _ in rows}
-        return {request: _verdict(request, values, size, width) for request, values, size in rows}
+        return {request: _unpacked(self.policy, values, size, width) for request, values, size in rows}
 
 
 def group_by_policy(requests: list[Request]) -> list[Group]:
@@ -91,15 +101,19 @@ def group_by_policy(requests: list[Request]) -> list[Group]:
     return list(groups.values())
 
 
-def _verdict(request: Request, values: list[float], size: int, width: int) -> Verdict:
-    policy, ids, logprobs = request.policy, list(map(int, values[: 3 * width + 1])), values[3 * width + 1 :]
+def _verdict(policy: Policy, block: list[int], kept: int, own: list[int], logprobs: Sequence[float] = ()) -> Verdict:
+    tokens, relaxed = until_eos([*block[:kept], own[kept]], policy.eos), [n for n in range(kept) if block[n] != own[n]]
+    return Verdict(block, kept, tokens, relaxed, logprobs[: len(tokens)])
+
+
+def _unpacked(policy: Policy, values: list[float], size: int, width: int) -> Verdict:
+    """From a row of the table that `verification.verify` returns."""
+    ids, scores = list(map(int, values[: 3 * width + 1])), values[3 * width + 1 :]
     block, passes, own = until_eos(ids[:size], policy.eos), ids[width : 2 * width], ids[2 * width :]
     kept = [*passes[: len(block)], 0].index(0)
-    tokens = until_eos([*block[:kept], own[kept]], policy.eos)
     if not policy.built_in:
-        check_ids("What the rule returned", tokens, policy.vocab_size)
-    relaxed = [place for place in range(kept) if block[place] != own[place]]
-    return Verdict(block, kept, tokens, relaxed, logprobs and [*logprobs[:kept], logprobs[width + kept]][: len(tokens)])
+        check_ids("What the rule returned", [own[kept]], policy.vocab_size)
+    return _verdict(policy, block, kept, own, scores and [*scores[:kept], scores[width + kept]])
 
 
 def _extended(request: Request, candidates: list[list[float]]) -> Beams:

@@ -2,8 +2,11 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from specdec.errors import SpecDecError
+
+Modes = Callable[[], AbstractContextManager[None]]
 
 
 class SharedLoop:
@@ -17,7 +20,8 @@ class SharedLoop:
         self._leader: int | None = None
         self._awaited: dict[int, Callable[[], bool]] = {}  # by thread
 
-    def run_until(self, ready: Callable[[], bool], step: Callable[[], object]) -> None:
+    def run_until(self, ready: Callable[[], bool], step: Callable[[], object], modes: Modes) -> None:
+        """The thread that steps does so within `modes()`."""
         thread = threading.get_ident()
         if self._leader == thread:
             raise SpecDecError("A drafter, rule or logits processor called its own decoder. Load another for that.")
@@ -27,12 +31,9 @@ class SharedLoop:
                 self._changed.wait_for(lambda: self._leader is None or ready())
                 del self._awaited[thread]
                 self._leader = self._leader or thread
-            while self._leader == thread and not ready():
-                step()
-                if self._awaited:
-                    with self._changed:
-                        if any(waiting() for waiting in self._awaited.values()):
-                            self._changed.notify_all()
+            if self._leader == thread and not ready():
+                with modes():
+                    self._lead(ready, step)
         finally:
             if self._leader == thread:
                 self._leader = None
@@ -40,3 +41,11 @@ class SharedLoop:
                 self._awaited.pop(thread, None)
                 if self._leader is None:
                     self._changed.notify_all()
+
+    def _lead(self, ready: Callable[[], bool], step: Callable[[], object]) -> None:
+        while not ready():
+            step()
+            if self._awaited:
+                with self._changed:
+                    if any(waiting() for waiting in self._awaited.values()):
+                        self._changed.notify_all()

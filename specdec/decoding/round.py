@@ -1,6 +1,5 @@
 """A round: draft a block, score it in one pass of the verifier, verify it by the rule, and advance."""
 
-import torch
 from torch import Tensor
 
 from specdec.decoding.beam import Beams
@@ -18,7 +17,7 @@ class Round:
     """Takes a batch of requests one round on. Plain decoding and beam search are the same round with empty blocks."""
 
     def __init__(self, verifier: Transformer, drafter: Drafter | None) -> None:
-        self.verifier, self.drafter = verifier, drafter
+        self.verifier, self.drafter, self.device = verifier, drafter, verifier.device
         self.runner, self.cost = ModelRunner(verifier), PassCost.of(verifier)
         self.suspects: list[Request] = []  # those that it is at work on, should it fail
         self._autos: dict[tuple[int, bool], AutoDraftLength] = {}  # by drafter, and by whether it samples
@@ -37,6 +36,8 @@ class Round:
     def prefill(self, requests: list[Request]) -> list[Request]:
         """Bring new requests into the KV cache. Returns those with something to write: the rest only score a target."""
         self.suspects = requests
+        if requests == self.runner.requests:
+            return requests
         for request, encoded, hidden in self.runner.assign(requests):
             if request.states is not None:
                 request.states.source, request.states.target = encoded, [] if hidden is None else [*hidden]
@@ -65,20 +66,19 @@ class Round:
                 self._auto = self.auto_length(self.drafter, any(request.policy.samples for request in drafting))
                 draft = self._auto.draft(drafting, len(drafts), propose)
         if draft is None:
-            return Draft.empty(len(drafts), self.verifier.device)
+            return Draft([[]] * len(drafts))
         return draft if all(drafts) else draft.spread(drafts)
 
     def score(self, requests: list[Request], draft: Draft) -> Tensor:
         """The verifier's one pass: its hidden states at each position of each block, and after it."""
-        last, block = self.rollback(requests), draft.to(self.verifier.device).tokens
-        return self.runner.forward(torch.cat([last, block], dim=1) if draft.width else last)
+        return self.runner.forward(draft.after(self.rollback(requests), self.device))
 
-    def rollback(self, requests: list[Request]) -> Tensor:
+    def rollback(self, requests: list[Request]) -> list[list[int]]:
         """Cut each row's KV cache back to before its last token, which is all that rejecting takes. Returns those."""
         self.suspects = requests
         rows = [(request.prompt, output) for request in requests for output in request.outputs]
         self.runner.rollback([len(prompt) + len(output) - 1 for prompt, output in rows])
-        return upload([(output or prompt)[-1:] for prompt, output in rows], self.verifier.device)
+        return [(output or prompt)[-1:] for prompt, output in rows]
 
     def verify(self, requests: list[Request], draft: Draft, logits: Tensor) -> Outcomes:
         """Process the logits and apply the rule, or extend the beams, for each group that shares its settings."""
@@ -101,13 +101,14 @@ class Round:
                     request.states.target[len(request.tokens) :] = hidden[row].unbind()
                 request.advance(outcome)
             row += request.policy.num_beams
-        self.runner.fork(parents)
+        if parents:
+            self.runner.fork(parents)
         if self._auto is not None:
             self._auto.learn(outcomes)
 
     def auto_length(self, drafter: Drafter, samples: bool) -> AutoDraftLength:
         if (id(drafter), samples) not in self._autos:
-            self._autos[id(drafter), samples] = AutoDraftLength(drafter, self.cost, samples, self.verifier.device)
+            self._autos[id(drafter), samples] = AutoDraftLength(drafter, self.cost, samples, self.device)
         return self._autos[id(drafter), samples]
 
     def recover(self) -> list[Request]:

@@ -67,7 +67,7 @@ class ModelRunner:
     """
 
     def __init__(self, network: Any, encode: Callable[[list[Request]], KVCache] | None = None) -> None:
-        self.network, self._encode = network, encode
+        self.network, self._encode, self.causal = network, encode, network.decoder.causal
         self._encoders: dict[Hashable, Graph] = {}
         self.clear()
         self.column_bytes = self.kv_cache.states[:, :, 0, :, 0].nbytes
@@ -90,7 +90,7 @@ class ModelRunner:
 
         moves = {row: origin for r in staying for row, origin in zip(now[r], before[r], strict=True)}
         self._num_rows = sum(map(len, now.values()))
-        if self.network.decoder.causal:
+        if self.causal:
             self.kv_cache = self._moved(self.kv_cache, moves, self._num_rows, 1)
         if self.cross_kv_cache is not None:
             moves, longest = {places[r]: was[r] for r in staying}, max(r.source_length for r in requests)
@@ -113,7 +113,7 @@ class ModelRunner:
 
     def forward(self, *inputs: Any, counts: Any = None) -> Tensor:
         """See `Forward`."""
-        if not self.network.decoder.causal:  # then nothing can be cached but the sources
+        if not self.causal:  # then nothing can be cached but the sources
             return self.network.decode(*inputs, self.cross_kv_cache)
         rows, width = inputs[0].shape[:2]
         cached = self.kv_cache.lengths[:rows]
@@ -136,7 +136,7 @@ class ModelRunner:
     def static(self, batch: int, columns: int, growth: list[int]) -> tuple[StaticRunner, Lengths]:
         """For a graph of `batch` requests and `columns`, which will add `growth` tokens to each row."""
         states = cached = cross_states = sources = None
-        if self.network.decoder.causal:
+        if self.causal:
             rows = self._num_rows // len(self.requests) * batch
             cache = self.kv_cache = self._grown(self.kv_cache, rows, columns)
             states, cached = cache.view(rows, columns), upload(cache.lengths[: len(growth)], cache.states.device)

@@ -1,7 +1,7 @@
 """Continuous batching: waiting requests take the slots that finished ones leave."""
 
 import threading
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -67,19 +67,21 @@ class Scheduler:
                 call.error, call.num_done, self.slots[place] = call.error or request.error, call.num_done + 1, None
 
     def _admit(self) -> None:
-        running = [slot[0] for slot in self.slots if slot]
-        counts, turns = Counter(slot[1] for slot in self.slots if slot), deque(self.queue)
+        running, counts, turns = [], dict.fromkeys(self.queue, 0), deque(self.queue)
+        for request, call in filter(None, self.slots):
+            running.append(request)
+            counts[call] = counts.get(call, 0) + 1
         while turns:
             call = turns.popleft()
-            if (request := _next_waiting(call)) is None:
+            if (first := _next_waiting(call)) is None:
                 del self.queue[call]
-            elif self._has_room(request, counts[call], running):
+            elif self._has_room(first, counts[call], running):
                 self.slots.append(None)
                 place = self.slots.index(None)
-                self.slots[place] = request, call  # Ctrl-C cannot fall between these lines, which make no call
+                self.slots[place] = first, call  # Ctrl-C cannot fall between these lines, which make no call
                 del call.waiting[0], self.queue[call]
                 self.queue[call] = None
-                running.append(request)
+                running.append(first)
                 counts[call] += 1
                 turns.append(call)
             elif not counts[call]:

@@ -14,7 +14,8 @@ from specdec.decoding.policy import Policy
 from specdec.decoding.rules.base import Block
 from specdec.decoding.rules.sampling import draw
 from specdec.errors import SpecDecError
-from specdec.models.backends.reductions import argmax
+from specdec.models.backends.greedy import argmax
+from specdec.models.devices import is_host
 
 
 class Context(NamedTuple):
@@ -109,6 +110,9 @@ def _history(context: Context, drafted: Tensor, positions: int) -> History:
     """A position past the size of its row's block is given the history of the block's end, which could occur."""
     assert context.tokens is not None and context.counts is not None
     (rows, width), device = drafted.shape, drafted.device
+    if positions == 1 and (not width or (rows == 1 and is_host(device))):  # no block is shorter than `drafted`
+        written, forced, limit = context.counts.unbind(1)
+        return History(torch.cat([context.tokens, drafted], dim=1), written + width, forced, limit)
     tokens = torch.cat([pad(context.tokens, (width, 0), value=PADDING), drafted], dim=1)
     windows = tokens.unfold(1, tokens.shape[1] - width, 1)  # (rows, width + 1, length): what stands before each place
     places = torch.arange(width + 1 - positions, width + 1, device=device).minimum(context.sizes[:, None])

@@ -36,7 +36,10 @@ class Input(nn.Module):
         return table(torch.arange(tokens.shape[1], device=tokens.device) + upload(starts, tokens.device)[:, None])
 
     def forward(self, embedded: Tensor, where: Tensor | None) -> Tensor:
-        x = embedded * self.scale if where is None else torch.add(where, embedded, alpha=self.scale)
+        if where is not None:
+            x = torch.add(where, embedded, alpha=self.scale)
+        else:
+            x = embedded if self.scale == 1 else embedded * self.scale
         if self.norm is not None:
             x = self.norm(x)
         return nn.functional.dropout(x, self.dropout) if self.training else x

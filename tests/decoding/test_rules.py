@@ -5,7 +5,8 @@ import torch
 
 from specdec.decoding.rules.base import Block
 from specdec.decoding.rules.greedy import Relaxed, Strict
-from specdec.models.backends.reductions import argmax, count_above
+from specdec.models.backends.greedy import keep_greedily
+from specdec.models.devices import as_device
 
 SCORES = torch.tensor([0.0, -0.5, -1.0, -4.0, -math.inf]).repeat(1, 4, 1)
 
@@ -27,9 +28,16 @@ def test_a_block_is_kept_up_to_its_first_failure_then_the_best_token_follows(rul
     assert ([*passes[0].tolist(), False].index(False), own.tolist()) == (kept, [[0] * 4])
 
 
-@pytest.mark.parametrize("size", [0, 1, 5])
-def test_the_cpus_reductions_equal_pytorchs(size):
-    logits = torch.randn(3, size + 1, 50, generator=torch.manual_seed(size)).round(decimals=1)[:, :size]
-    thresholds = logits[..., :1]
-    assert torch.equal(argmax(logits), logits.argmax(-1))
-    assert torch.equal(count_above(logits, thresholds), (logits > thresholds).sum(-1))
+@pytest.mark.parametrize(("beta", "tau"), [(1, 1.0), (2, 0.0), (3, 1.0), (9, math.inf)])
+def test_the_cpus_twin_equals_the_rule_even_at_ties_and_bans(beta, tau):
+    generator, rule = torch.manual_seed(0), Strict() if beta == 1 else Relaxed(beta, tau)
+    logits, tokens = (
+        torch.randn(300, 4, 5, generator=generator).round(),
+        torch.randint(5, (300, 3), generator=generator),
+    )
+    logits[logits < -1] = -math.inf
+    with as_device():
+        passes, own = rule.verify(logits, Block(tokens, torch.full((300,), 3)))
+    kept = passes.cumprod(1).sum(1).tolist()
+    assert keep_greedily(logits, tokens.tolist(), beta, tau) == list(zip(kept, own.tolist(), strict=True))
+    assert set(kept) == {0, 1, 2, 3}

@@ -134,4 +134,4 @@ class AutoDraftLength:
         costs = self._seconds()[0]
         worth = [gain - self._rate * seconds for gain, seconds in zip(accumulate(gains), costs, strict=False)]
         width = worth.index(max(worth))
-        return Draft(draft.tokens[:, :width], sizes=[min(size, width) for size in draft.sizes])
+        return draft if width == draft.width else Draft([block[:width] for block in draft.blocks])

@@ -27,12 +27,12 @@ class AutoregressiveDrafter(NetworkDrafter):
         return Feed((self.network.pad(new),), list(map(len, new)))
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
-        network = self.network
+        network, vocab = self.network, self.network.architecture.vocab_size
 
-        def next_logits(drafted: Tensor) -> Tensor:
-            if drafted.shape[1]:
-                return network.logits(forward(drafted[:, -1:].clamp(max=network.architecture.vocab_size - 1))[:, 0])
-            return network.logits(last_of(forward(*feed.sequences, counts=feed.counts), feed.counts))
+        def next_logits(last: Tensor | None) -> Tensor:
+            if last is None:
+                return network.logits(last_of(forward(*feed.sequences, counts=feed.counts), feed.counts))
+            return network.logits(forward(last.clamp(max=vocab - 1)))[:, 0]
 
         return next_logits
 

@@ -31,10 +31,6 @@ class Draft:
         self.sizes = list(map(len, blocks)) if sizes is None else sizes
         self.width = blocks.shape[1] if isinstance(blocks, Tensor) else max(self.sizes, default=0)
 
-    @classmethod
-    def empty(cls, rows: int, device: torch.device = CPU) -> "Draft":
-        return cls(torch.empty(rows, 0, dtype=torch.long, device=device), sizes=[0] * rows)
-
     @cached_property
     def tokens(self) -> Tensor:
         return self._given if isinstance(self._given, Tensor) else upload_rows(self._given, CPU)
@@ -49,6 +45,12 @@ class Draft:
         if self.tokens.device != device:
             self.tokens = send(self.tokens, device)
         return self
+
+    def after(self, first: list[list[int]], device: torch.device) -> Tensor:
+        """(batch, 1 + width): each block after one more token."""
+        if isinstance(self._given, Tensor):
+            return torch.cat([upload(first, device), self.to(device).tokens], dim=1)
+        return upload_rows([[*token, *block] for token, block in zip(first, self._given, strict=True)], device)
 
     def spread(self, drafts: list[bool]) -> "Draft":
         """This draft in the rows of a larger batch that `drafts` marks. The others' blocks are empty."""

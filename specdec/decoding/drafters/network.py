@@ -14,8 +14,8 @@ from specdec.decoding.runner import Forward, ModelRunner
 from specdec.decoding.verification import Context, best_tokens, choose
 from specdec.models.devices import is_host, upload
 
-# All (batch, size, vocab) at once, or a function from the (batch, n) tokens so far to (batch, vocab) for the next.
-Logits = Tensor | Callable[[Tensor], Tensor]
+# All (batch, size, vocab) at once, or a function from the (batch, 1) tokens just chosen to (batch, vocab).
+Logits = Tensor | Callable[[Tensor | None], Tensor]
 
 
 class Feed(NamedTuple):
@@ -51,9 +51,10 @@ class NetworkDrafter(Drafter):
             return Draft([[] for _ in requests], [[] for _ in requests])
         feed, groups = self.feed(requests, sizes), group_by_policy(requests)
         logits = self.predict(self.runner.forward if self.runner else _no_pass, feed, max(sizes))
-        if isinstance(logits, Tensor) and all(group.policy.plainly_greedy for group in groups):
+        greedy = all(group.policy.plainly_greedy for group in groups)
+        if greedy and isinstance(logits, Tensor):
             return self._at_once(logits, groups[0].policy, sizes, keep_drafting is not None)
-        return self._in_order(logits, groups, sizes, keep_drafting, (*feed.sequences, *feed.others)[0].device)
+        return self._in_order(logits, _Chooser(groups, sizes, self.vocabulary, greedy), sizes, keep_drafting)
 
     def draft_static(
         self, forward: Forward | None, feed: Feed, policy: Policy, context: Context, uniforms: Tensor | None, size: int
@@ -62,11 +63,11 @@ class NetworkDrafter(Drafter):
         logits = self.predict(forward or _no_pass, feed, size)
         if isinstance(logits, Tensor) and policy.plainly_greedy:
             return best_tokens(policy, logits, self.vocabulary), None
-        drafted, probs = context.sizes.new_empty(len(context.sizes), 0), []
+        drafted, last, probs = context.sizes.new_empty(len(context.sizes), 0), None, []
         for place in range(size):
             uniform = None if uniforms is None else uniforms[:, place : place + 1]
-            choice = choose(policy, _next(logits, drafted), context, drafted, uniform, self.vocabulary)
-            drafted = torch.cat([drafted, choice.tokens], dim=1)
+            choice = choose(policy, _next(logits, place, last), context, drafted, uniform, self.vocabulary)
+            drafted, last = torch.cat([drafted, choice.tokens], dim=1), choice.tokens
             probs += [] if choice.probs is None else [choice.probs]
         return drafted, torch.stack(probs, dim=1) if probs else None
 
@@ -84,43 +85,62 @@ class NetworkDrafter(Drafter):
         return Draft(blocks, [sure[: len(block)] for sure, block in zip(_confidence(logits), blocks, strict=True)])
 
     def _in_order(
-        self,
-        logits: Logits,
-        groups: list[Group],
-        sizes: list[int],
-        keep_drafting: KeepDrafting | None,
-        device: torch.device,
+        self, logits: Logits, chooser: "_Chooser", sizes: list[int], keep_drafting: KeepDrafting | None
     ) -> Draft:
         """Token by token. The host can stop early; on a GPU nothing is read back, so a block may run on past an EOS."""
-        contexts = [group.context([sizes[row] for row in group.rows], device) for group in groups]
-        drafted, eos = torch.empty(len(sizes), 0, dtype=torch.long, device=device), groups[0].policy.eos
-        confidence: list[list[float]] = [[] for _ in sizes]
-        probs = []
-        while (place := drafted.shape[1]) < max(sizes):
-            scores, choices = _next(logits, drafted), []
-            for group, context in zip(groups, contexts, strict=True):
-                uniforms = group.uniforms([int(place < sizes[row]) for row in group.rows], 1, device)
-                own = group.select(scores), context, group.select(drafted)
-                choices.append(choice := choose(group.policy, *own, uniforms, self.vocabulary))
-                for row, sure in zip(group.rows, _confidence(choice.logits), strict=True) if keep_drafting else ():
-                    confidence[row] += [sure] * (place < sizes[row])
-            tokens = _joined([choice.tokens for choice in choices], groups)
-            drafted = torch.cat([drafted, tokens], dim=1)
-            if any(group.policy.samples for group in groups):
-                probs.append(_joined([choice.probs for choice in choices], groups))
-            if is_host(device):
-                sizes = [
-                    min(n, place + 1) if last in eos else n for n, [last] in zip(sizes, tokens.tolist(), strict=True)
-                ]
+        sizes, eos = list(sizes), chooser.groups[0].policy.eos
+        blocks, confidence = list[list[int]]([] for _ in sizes), list[list[float]]([] for _ in sizes)
+        last, host = None, True
+        for place in range(max(sizes)):
+            last, sure = chooser.choose(_next(logits, place, last), sizes, keep_drafting is not None)
+            host = is_host(last.device)
+            for row, [token] in enumerate(last.tolist()) if host or keep_drafting else ():
+                if place < sizes[row]:
+                    blocks[row].append(token)
+                    confidence[row] += sure[row : row + 1]
+                    sizes[row] = place + 1 if host and token in eos else sizes[row]
             growing = [own for own, size in zip(confidence, sizes, strict=True) if size > place + 1]
-            if keep_drafting and growing and not keep_drafting(growing):
+            if not growing or (keep_drafting and not keep_drafting(growing)):
                 break
-        sizes, stacked = [min(size, drafted.shape[1]) for size in sizes], torch.stack(probs, dim=1) if probs else None
-        return Draft(drafted, confidence if keep_drafting else None, stacked, sizes)
+        probs = torch.stack(chooser.probs, dim=1) if chooser.probs else None
+        if host or keep_drafting:
+            return Draft(blocks, confidence if keep_drafting else None, probs)
+        return Draft(torch.cat(chooser.columns, dim=1), None, probs, sizes)
 
 
-def _next(logits: Logits, drafted: Tensor) -> Tensor:
-    return logits[:, drafted.shape[1]].contiguous() if isinstance(logits, Tensor) else logits(drafted)
+class _Chooser:
+    """Chooses a column of tokens at a time, for each group by its own policy."""
+
+    def __init__(self, groups: list[Group], sizes: list[int], vocabulary: Tensor | None, greedy: bool) -> None:
+        self.groups, self.sizes, self.vocabulary, self.greedy = groups, sizes, vocabulary, greedy
+        self.columns: list[Tensor] = []  # each (batch, 1)
+        self.probs: list[Tensor] = []
+        self._contexts: list[Context] = []
+
+    def choose(self, logits: Tensor, sizes: list[int], confident: bool) -> tuple[Tensor, list[float]]:
+        """The next column and, if wanted, the drafter's confidence in it. Only rows within their `sizes` draw."""
+        if self.greedy:
+            self.columns.append(best_tokens(self.groups[0].policy, logits, self.vocabulary)[:, None])
+            return self.columns[-1], _confidence(logits) if confident else []
+        groups, device, place, choices = self.groups, logits.device, len(self.columns), []
+        self._contexts = self._contexts or [
+            group.context([self.sizes[row] for row in group.rows], device) for group in groups
+        ]
+        drafted = torch.cat(self.columns, dim=1) if place else logits.new_empty(len(logits), 0, dtype=torch.long)
+        for group, context in zip(groups, self._contexts, strict=True):
+            uniforms = group.uniforms([int(place < sizes[row]) for row in group.rows], 1, device)
+            choices.append(
+                choose(group.policy, group.select(logits), context, group.select(drafted), uniforms, self.vocabulary)
+            )
+        self.columns.append(_joined([choice.tokens for choice in choices], groups))
+        if any(group.policy.samples for group in groups):
+            self.probs.append(_joined([choice.probs for choice in choices], groups))
+        sure = _joined([choice.logits.softmax(-1).amax(-1) for choice in choices], groups).tolist() if confident else []
+        return self.columns[-1], sure
+
+
+def _next(logits: Logits, place: int, last: Tensor | None) -> Tensor:
+    return logits[:, place].contiguous() if isinstance(logits, Tensor) else logits(last)
 
 
 def _confidence(logits: Tensor) -> list:

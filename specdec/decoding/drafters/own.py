@@ -42,7 +42,7 @@ class CheckedDrafter(Drafter):
 
     def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
         returned = self.own.draft(list(map(self._copy, requests)), list(sizes), keep_drafting)
-        draft = returned if isinstance(returned, Draft) else Draft.empty(0)
+        draft = returned if isinstance(returned, Draft) else Draft([])
         guesses = draft.blocks if draft is returned else list(islice(self._iterable(returned), len(sizes) + 1))
         if len(guesses) != len(requests):
             self._warn(returned)

@@ -41,9 +41,9 @@ class StateDrafter(NetworkDrafter):
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
         guesses = [last_of(forward(*feed.sequences, counts=feed.counts), feed.counts)[:, None]]
 
-        def next_logits(drafted: Tensor) -> Tensor:
-            if drafted.shape[1]:
-                guesses.append(forward(guesses[-1], self.verifier.embed(drafted[:, -1:])))
+        def next_logits(last: Tensor | None) -> Tensor:
+            if last is not None:
+                guesses.append(forward(guesses[-1], self.verifier.embed(last)))
             return self.network.logits(guesses[-1][:, 0])
 
         return next_logits

@@ -55,8 +55,8 @@ class GraphedRound(Round):
 
     def _replay(self, group: Group, draft: Draft, width: int) -> tuple[Outcomes, Tensor]:
         """Returns what became of each request, and the verifier's hidden states."""
-        requests, policy, device = group.requests, group.policy, self.verifier.device
-        last = self.rollback(requests)
+        requests, policy, device = group.requests, group.policy, self.device
+        last = upload(self.rollback(requests), device)
         longest = max(len(request.prompt) + len(request.outputs[0]) for request in requests)
         batch, columns = ladder(len(requests)), ladder(longest + width + 2, FEWEST_COLUMNS)
         model = drafter_runner = None
@@ -89,12 +89,12 @@ class GraphedRound(Round):
         feed, static, lengths = model.feed(requests, draft.model_sizes), None, None
         width = columns + model.largest_block  # of a network that reads the whole output in every round
         if runner is not None:
-            if runner.network.decoder.causal and max(feed.counts) > (width := size + 2):
+            if runner.causal and max(feed.counts) > (width := size + 2):
                 runner.forward(*feed.sequences, counts=feed.counts)  # it has missed rounds, and catches up eagerly
                 feed = model.feed(requests, draft.model_sizes)
             static, lengths = self._static(runner, batch, columns, [count + size - 1 for count in feed.counts])
         sequences = tuple(padded(sequence, columns=width) for sequence in feed.sequences)
-        return Feed(sequences, upload(feed.counts, self.verifier.device), feed.others), static, lengths
+        return Feed(sequences, upload(feed.counts, self.device), feed.others), static, lengths
 
     def _static(self, runner: ModelRunner, batch: int, columns: int, growth: list[int]) -> tuple[StaticRunner, Lengths]:
         static, lengths = runner.static(batch, columns, growth)

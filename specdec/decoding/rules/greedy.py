@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from specdec.decoding.rules.base import Block
-from specdec.models.backends.reductions import argmax, count_above
+from specdec.models.backends.greedy import argmax
 
 
 @dataclass(frozen=True)
@@ -30,4 +30,4 @@ class Relaxed:
         # Logits differ as log-probabilities do, so there is no need to normalise them.
         drafted, top = (logits[:, :-1].gather(2, tokens[..., None]) for tokens in (block.tokens, best[:, :-1]))
         near = (top - drafted <= self.tau) & (drafted > -torch.inf)  # a banned token is never near
-        return near[..., 0] & (count_above(logits[:, :-1], drafted) < self.beta), best
+        return near[..., 0] & ((logits[:, :-1] > drafted).sum(-1) < self.beta), best

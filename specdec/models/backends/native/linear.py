@@ -79,6 +79,8 @@ class NativeLinear(nn.Module):
             raise MemoryError
         return out
 
+    __call__ = forward
+
 
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()

@@ -105,6 +105,8 @@ class NativeStack(BaseStack):
             raise MemoryError
         return x
 
+    __call__ = forward  # a module's hooks would show in a small model's step
+
 
 def _cache(cache: KVCache | None, lengths: array) -> tuple[int, ...]:
     return (

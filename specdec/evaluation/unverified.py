@@ -16,8 +16,10 @@ def decodes_alone(drafter: object) -> bool:
 
 
 class UnverifiedEngine(Engine):
-    def __init__(self, verifier: Transformer, generation: GenerationConfig, drafter: Drafter | None) -> None:
-        super().__init__(verifier, generation)
+    def __init__(
+        self, verifier: Transformer, generation: GenerationConfig, drafter: Drafter | None, threads: int | None = None
+    ) -> None:
+        super().__init__(verifier, generation, threads=threads)
         self.round = _DraftOnly(verifier, drafter)
 
 

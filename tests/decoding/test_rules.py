@@ -32,12 +32,12 @@ def test_a_block_is_kept_up_to_its_first_failure_then_the_best_token_follows(rul
 def test_the_cpus_twin_equals_the_rule_even_at_ties_and_bans(beta, tau):
     generator, rule = torch.manual_seed(0), Strict() if beta == 1 else Relaxed(beta, tau)
     logits, tokens = (
-        torch.randn(300, 4, 5, generator=generator).round(),
-        torch.randint(5, (300, 3), generator=generator),
+        torch.randn(1000, 4, 5, generator=generator).round(),
+        torch.randint(5, (1000, 3), generator=generator),
     )
     logits[logits < -1] = -math.inf
     with as_device():
-        passes, own = rule.verify(logits, Block(tokens, torch.full((300,), 3)))
+        passes, own = rule.verify(logits, Block(tokens, torch.full((1000,), 3)))
     kept = passes.cumprod(1).sum(1).tolist()
     assert keep_greedily(logits, tokens.tolist(), beta, tau) == list(zip(kept, own.tolist(), strict=True))
     assert set(kept) == {0, 1, 2, 3}

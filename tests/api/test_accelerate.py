@@ -129,6 +129,12 @@ def test_arguments_mean_what_they_mean_there(family, arguments):
 
 
 @pytest.mark.parametrize("search", [{}, SEARCH])
+def test_the_path_that_a_gpu_takes_gives_the_same(search):
+    with tiny.on_device():
+        assert_same(accelerated("bart"), **ragged("bart"), min_new_tokens=2, max_new_tokens=10, **search)
+
+
+@pytest.mark.parametrize("search", [{}, SEARCH])
 def test_the_decoder_can_start_from_given_ids(search):
     given = torch.tensor([[EOS, 9, 10]] * 2 + [[EOS, EOS, 4]] * 3)
     assert_same(shared("bart"), decoder_input_ids=given, min_new_tokens=2, max_length=9, **ragged("bart"), **search)
@@ -336,11 +342,14 @@ def test_what_cannot_be_accelerated_is_refused_and_left_as_it_was(tmp_path):
         with pytest.raises(SpecDecError, match=cause):
             accelerate(model, drafter)
         assert "generate" not in getattr(model, "__dict__", {})
+    model.generate = print
+    with pytest.raises(SpecDecError, match="has been replaced"):
+        accelerate(model)
 
 
 def test_the_model_can_still_be_saved_copied_and_given_back(tmp_path):
     fresh("t5").save_pretrained(tmp_path / "drafter")
-    model = accelerate(accelerate(fresh("t5")), tmp_path / "drafter")
+    model = accelerate(accelerate(fresh("t5")), tmp_path / "drafter", block_size=2)
     expected = assert_same(model, max_length=6)
     model.save_pretrained(tmp_path / "model")
     assert type(model).from_pretrained(tmp_path / "model").config.architectures == [type(_built("t5")).__name__]

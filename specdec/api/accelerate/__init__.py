@@ -3,6 +3,7 @@
 from typing import Any, Literal, TypeVar
 
 from specdec.checks import Count, Whole, check_value
+from specdec.errors import SpecDecError
 
 M = TypeVar("M")
 
@@ -29,6 +30,8 @@ def accelerate(
 
     check_value("block_size", block_size, Whole | Literal["auto"])
     check_value("threads", threads, Count | None)
+    if not isinstance(getattr(model, "__dict__", {}).get("generate"), AcceleratedGenerate | None):
+        raise SpecDecError("This model's generate has been replaced, and that would be lost. Run `del model.generate`.")
     mirror = Mirror(model, Options(drafter, precision, drafter_precision, block_size, threads))
     model.generate = AcceleratedGenerate(mirror)  # type: ignore[attr-defined]
     return model

@@ -1,6 +1,7 @@
 """A padded batch, as `transformers` hands it to a decoding loop, and the engine's requests for its rows."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -72,18 +73,20 @@ class Batch:
         except SpecDecError as error:
             raise UnsupportedError(str(error).rstrip(".")) from error
 
-    def policy(self, *more: LogitsProcessor, ends: bool = True) -> Policy:
-        policy = Policy(self.settings, GenerationConfig(0, self.eos if ends else []), self.architecture.vocab_size)
-        policy.processors = [*self.processors, *more]
-        policy.key = str(id(policy))
-        return policy
+    def request(
+        self, row: int, *more: LogitsProcessor, ends: bool = True, written: Sequence[int] = (), room: int | None = None
+    ) -> Request:
+        """For a row of `prompts`, with `more` processors after the call's own.
 
-    def request(self, row: int, policy: Policy, written: Sequence[int] = (), room: int | None = None) -> Request:
-        """For a row of `prompts`. With no `room` after what it has `written`, the verifier only reads that."""
+        ends: whether EOS ends it.
+        room: for tokens after those that it has `written`. With none, the verifier only reads them.
+        """
+        settings = replace(self.settings, logits_processors=[*self.processors, *more] or None)
+        policy = Policy(settings, GenerationConfig(0, self.eos if ends else []), self.architecture.vocab_size)
         ids, source = self.prompts[row, self._padding[row] :].tolist(), self._sources[row // self.copies]
         is_text = isinstance(source, list)
         own = source if isinstance(source, list) else ids
-        request = new_request(own, self.settings, policy, self.architecture, self.engine.drafter, (row, 0), MARGIN)
+        request = new_request(own, settings, policy, self.architecture, self.engine.drafter, (row, 0), MARGIN)
         if isinstance(source, Window):
             request.source, request.audio = [], source
         # A text model's decoder starts from one token, and any others are a target prefix.

@@ -16,8 +16,8 @@ from specdec.models.devices import full_precision
 
 
 def greedy_or_sampling(batch: Batch, streamer: Any) -> Any:
-    config, policy = batch.config, batch.policy()
-    requests = [batch.request(row, policy) for row in range(len(batch.prompts))]
+    config = batch.config
+    requests = [batch.request(row) for row in range(len(batch.prompts))]
     if streamer is None:
         batch.engine.run(requests)
     else:
@@ -57,8 +57,8 @@ def _stream(engine: Engine, requests: list[Request], pad: int, streamer: Any) ->
 
 def _logits(batch: Batch, written: Tensor) -> tuple[Tensor, ...]:
     """(rows, vocab) for each step, from one more pass. As in `transformers`, a row that has ended reads its padding."""
-    policy, steps = batch.policy(), written.shape[1]
-    requests = batch.engine.run([batch.request(row, policy, ids, room=0) for row, ids in enumerate(written.tolist())])
+    steps, rows = written.shape[1], enumerate(written.tolist())
+    requests = batch.engine.run([batch.request(row, written=ids, room=0) for row, ids in rows])
     hidden = torch.stack([torch.stack(request.states.target[-steps:]) for request in requests if request.states], dim=1)
     verifier = batch.engine.verifier
     with torch.inference_mode(), full_precision(verifier.device):
@@ -68,10 +68,9 @@ def _logits(batch: Batch, written: Tensor) -> tuple[Tensor, ...]:
 
 def beam_search(batch: Batch) -> Any:
     config, width, count = batch.config, batch.config.num_beams, batch.config.num_return_sequences
-    firsts, shared = range(0, len(batch.prompts), width), batch.policy()
+    firsts = range(0, len(batch.prompts), width)
     logs = [_BeamLog(bool(config.output_scores)) for _ in firsts] if config.return_dict_in_generate else []
-    policies = [batch.policy(log) for log in logs] or [shared] * len(firsts)
-    requests = batch.engine.run([batch.request(row, policy) for row, policy in zip(firsts, policies, strict=True)])
+    requests = batch.engine.run([batch.request(row, *logs[n : n + 1]) for n, row in enumerate(firsts)])
     best = [hypothesis for request in requests if request.beams for hypothesis in request.beams.finished[:count]]
     if len(best) < count * len(requests):
         raise UnsupportedError("num_return_sequences above the number of outputs that the bans allow")
@@ -87,7 +86,7 @@ def beam_search(batch: Batch) -> Any:
         # There, every search goes on until the last has ended. Its beams are those of a search that bans EOS.
         steps, ban = max(len(log.scores) for log in logs), BadWords(tuple((token,) for token in batch.eos))
         early = [(row, log) for row, log in zip(firsts, logs, strict=True) if len(log.scores) < steps]
-        batch.engine.run([batch.request(row, batch.policy(log, ban, ends=False), room=steps) for row, log in early])
+        batch.engine.run([batch.request(row, log, ban, ends=False, room=steps) for row, log in early])
         fields["scores"] = tuple(torch.cat([log.scores[n] for log in logs]).to(prompts.device) for n in range(steps))
         fields["sequences_scores"] = torch.tensor([hypothesis.score for hypothesis in best], device=prompts.device)
     prompted = batch.architecture.prompted

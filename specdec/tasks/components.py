@@ -17,8 +17,8 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.tasks import corpora, targets
-from specdec.tasks.distill import output_settings
-from specdec.tasks.prepare import vocabulary
+from specdec.tasks.inputs import output_settings
+from specdec.tasks.vocabularies import vocabulary
 from specdec.tracking import Loggers
 from specdec.training import DrafterModule, VerifierModule, fitting
 from specdec.training.arguments import parameters, supply

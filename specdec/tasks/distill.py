@@ -21,13 +21,13 @@ from specdec.data.recombination import recombine
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.models.defaults import DEFAULTS
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import cache_root, cached, digest, is_whole
 from specdec.storage.files import ensure_writable, replacing
 from specdec.storage.records import read_record, write_record
 from specdec.tasks import inputs
-from specdec.tasks.prepare import training_pairs, vocabulary
+from specdec.tasks.inputs import output_settings
+from specdec.tasks.vocabularies import training_pairs, vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +54,6 @@ def _distil(config: Config, ranks: Ranks) -> None:
             with replacing(file) as temporary, temporary.open("w", encoding="utf-8", newline="\n") as text:
                 text.writelines(one_line(tokenizer.decode(side[index])) + "\n" for index in range(len(side)))
             print(file)
-
-
-def output_settings(config: Config) -> dict[str, Any]:
-    """The keys under `decoding` that distillation and validation follow: those that a model stores as defaults."""
-    return {key: config.decoding[key] for key in DEFAULTS if config.decoding.get(key) is not None}
 
 
 def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer, prepared: Prepared) -> Prepared:

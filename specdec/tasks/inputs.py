@@ -4,15 +4,15 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from hydra.utils import instantiate
-
 from specdec.api.decoder import Decoder, load
 from specdec.api.pairing import DrafterName, split_drafter
 from specdec.config import Config
 from specdec.errors import SpecDecError
 from specdec.models.backends.selection import choose_kernels, choose_precision
+from specdec.models.defaults import DEFAULTS
 from specdec.models.devices import find_device
 from specdec.models.io.locating import locate
+from specdec.tasks import targets
 from specdec.tasks.stages import require_trained
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def drafter(config: Config) -> DrafterName:
     """`drafter.function` takes the place of `drafter.path`, which an experiment may have set."""
     if not config.drafter.function:
         return drafter_path(config)
-    function = instantiate(config.drafter.function, _convert_="all")
+    function = targets.build("drafter.function", config.drafter.function)
     if not (callable(function) or hasattr(function, "draft")):
         raise SpecDecError(
             "drafter.function makes neither a function nor a drafter. Give a `_target_`, as in the manual."
@@ -51,12 +51,13 @@ def drafter_precision(config: Config) -> str:
 def decoding(settings: Mapping[str, Any]) -> dict[str, Any]:
     """`settings`, with a rule and logits processors made from each `_target_`."""
 
-    def made(part: Any) -> Any:
-        return instantiate(part, _convert_="all") if isinstance(part, dict) else part
+    own = [name for name in ("rule", "logits_processors") if any(targets.named_in(settings.get(name)))]
+    return {**settings, **{name: targets.build(f"decoding.{name}", settings[name]) for name in own}}
 
-    processors = settings.get("logits_processors")
-    own = {"rule": made(settings.get("rule")), "logits_processors": processors and list(map(made, processors))}
-    return {**settings, **{name: part for name, part in own.items() if part}}
+
+def output_settings(config: Config) -> dict[str, Any]:
+    """The keys under `decoding` that distillation and validation follow: those that a model stores as defaults."""
+    return {key: config.decoding[key] for key in DEFAULTS if config.decoding.get(key) is not None}
 
 
 def _trained(path: str, role: str, config: Config) -> str:

@@ -41,7 +41,7 @@ def accelerated(family, **options):
     """With a drafter that is often right."""
     drafter, noise = fresh(family), torch.Generator().manual_seed(0)
     output = drafter.get_output_embeddings().weight
-    output.add_(0.03 * torch.randn(output.shape, generator=noise))
+    output.add_(0.12 * torch.randn(output.shape, generator=noise))
     return accelerate(fresh(family), drafter, block_size=3, **options)
 
 

@@ -115,7 +115,7 @@ def padding(cache: Path) -> tuple[float, float]:
     [summary] = cache.glob("prepared/*/prepared.json")
     corpus = Prepared(summary.parent)
     sizes = []
-    for rows in epoch_batches(corpus, DataConfig.batch_tokens, seed=0, epoch=0):
+    for rows in epoch_batches(corpus, int(DataConfig.batch_tokens), seed=0, epoch=0):
         sides = corpus.source.lengths[rows], corpus.target.lengths[rows]
         sizes.append((sum(int(side.sum()) for side in sides), sum(int(side.max()) * len(rows) for side in sides)))
     tokens, places = map(sum, zip(*sizes, strict=True))

@@ -18,6 +18,7 @@ decoding:  # stored in the model as its defaults
   length_penalty: 2.0
   no_repeat_ngram_size: 3
 data:
+  batch_tokens: auto
   limit: 1000  # validation examples
 optimisation:
   learning_rate: 3e-5

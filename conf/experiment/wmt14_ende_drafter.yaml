@@ -8,6 +8,8 @@ name: wmt14_ende_drafter
 task: train
 verifier:
   path: outputs/wmt14_ende_verifier/model
+data:
+  batch_tokens: auto
 optimisation:
   learning_rate: 5e-4
   warmup_steps: 10000

@@ -5,6 +5,8 @@ defaults:
 
 name: wmt14_ende_verifier
 task: train
+data:
+  batch_tokens: auto
 optimisation:
   learning_rate: 7e-4
   warmup_steps: 4000

@@ -1,11 +1,13 @@
 """The keys under `data`."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from specdec.checks import Count
+from specdec.checks import Check, Count
 from specdec.data.formats.base import Reading
 from specdec.errors import SpecDecError
+
+_Auto = Annotated[str, Check("auto".__eq__, '"auto"')]
 
 
 @dataclass
@@ -27,7 +29,7 @@ class DataConfig(Reading):
     vocab_size: Count = 32_000
     max_length: int = 256  # longer pairs are not trained on
     truncate: bool = False  # a longer source is cut to max_length, and its pair is kept
-    batch_tokens: Count = 4096
+    batch_tokens: Count | _Auto = 4096  # or as many as a GPU has room for
     workers: int | None = None  # processes that tokenise; by default one a core, up to 16
     revision: str | None = None  # of a standard corpus on the Hugging Face Hub; by default main
 

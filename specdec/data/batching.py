@@ -7,9 +7,8 @@ from typing import TypedDict
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from specdec.data.prepared import Prepared
+from specdec.data.prepared import Prepared, Side
 from specdec.data.tokenizers import PAD
 from specdec.errors import SpecDecError
 
@@ -49,17 +48,20 @@ def batch_stream(corpus: Prepared, max_tokens: int, seed: int, start: int, step:
         if epoch != current:
             current, batches = epoch, epoch_batches(corpus, max_tokens, seed, epoch)
         rows = batches[index]
-        source, target = (
-            pad_sequence([torch.tensor(side[row]) for row in rows], batch_first=True, padding_value=PAD)
-            for side in (corpus.source, corpus.target)
-        )
         yield Batch(
-            source=source,
+            source=_padded(corpus.source, rows),
             source_lengths=corpus.source.lengths[rows].tolist(),
-            target=target,
+            target=_padded(corpus.target, rows),
             target_lengths=torch.from_numpy(corpus.target.lengths[rows]).long(),
             seed=batch_seed(seed, number),
         )
+
+
+def _padded(side: Side, rows: np.ndarray) -> Tensor:
+    lengths = side.lengths[rows, None]
+    columns = np.arange(lengths.max())
+    ids = side.ids.take(side.starts[rows, None] + columns, mode="clip")
+    return torch.from_numpy(np.where(columns < lengths, ids, PAD).astype(np.int64))
 
 
 def batch_seed(seed: int, number: int) -> int:

@@ -10,6 +10,7 @@ from lightning import LightningDataModule
 from specdec.data.batching import Batch, batch_stream, epoch_batches
 from specdec.data.corpora.standard import open_split
 from specdec.data.formats.base import Reading, Split
+from specdec.data.prefetch import prefetched
 from specdec.data.prepared import Prepared, chunks, cut, joint_vocabulary, prepare
 from specdec.data.streams import Stream
 from specdec.data.tokenizers import Tokenizer
@@ -116,7 +117,10 @@ class Corpus(LightningDataModule):
         assert pairs is not None, "Call setup('fit') first."
         batches = partial(batch_stream, pairs, self.batch_tokens, self.seed)
         per_epoch = cache(lambda: len(epoch_batches(pairs, self.batch_tokens, self.seed, 0)))
-        return Stream(self.trainer, batches, per_epoch) if self.trainer else batches(0, 1)
+        if self.trainer is None:
+            return batches(0, 1)
+        device = self.trainer.strategy.root_device
+        return Stream(self.trainer, lambda start, step: prefetched(batches(start, step), device), per_epoch)
 
     def val_dataloader(self) -> "_Chunks":
         return self._share(self.valid)

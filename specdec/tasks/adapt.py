@@ -99,6 +99,8 @@ def _check(config: Config) -> float:
         raise SpecDecError(
             "adapt learns and measures greedy decoding. Drop do_sample, num_beams, beta and rule for it."
         )
+    if config.data.batch_tokens == "auto":
+        raise SpecDecError("adapt makes an update of each batch, so data.batch_tokens cannot be auto. Give a number.")
     if settings.prefixes:
         raise SpecDecError("adapt shuffles its sources, so it takes one decoding.target_prefix for all, and no list.")
     if place(config)[0].size > 1 or (trainer["accumulate_grad_batches"] or 1) > 1:
@@ -209,7 +211,7 @@ def _train(
     fit(
         trainer,
         module,
-        StoredStates(store, config.data.batch_tokens, config.seed),
+        StoredStates(store, int(config.data.batch_tokens), config.seed),
         config.output_path / CHECKPOINT_FILE,
     )
     log.info("Trained for %.0f s, to %s updates in all", time.monotonic() - begun, f"{trainer.global_step:,}")

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from specdec.errors import SpecDecError
 from specdec.models.io.folder import read_folder, write_folder
 from specdec.storage.cache import cache_root
 from specdec.tasks import components, inputs
+from specdec.tasks.batches import with_accumulation, with_fitted_batches
 from specdec.tasks.distill import distilled_pairs
 from specdec.tasks.recipe import OPTIONAL_KEYS, recipe_of
 from specdec.tracking import Loggers
@@ -26,7 +26,6 @@ from specdec.training import DrafterModule
 from specdec.training.fitting import check_trainer, fit
 from specdec.training.inheritance import init_from
 from specdec.training.module import SaveSamples, Seq2SeqModule
-from specdec.training.optimisation import accumulation
 from specdec.training.resuming import BEST_FOLDER, CHECKPOINT_FILE, MODEL_FOLDER, claim
 from specdec.training.selection import KeepBest, ranked
 
@@ -42,13 +41,14 @@ def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float] 
 
 
 def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Loggers] = Loggers) -> dict[str, float] | None:
-    config = _with_accumulation(config, ranks)
-    output_dir = config.output_path
+    asked, output_dir = config, config.output_path
+    config = with_accumulation(asked, ranks)
     ranks.require_shared(output_dir, "output_dir")
     ranks.require_shared(cache_root(), "SPECDEC_CACHE")
     data, tokenizer = ranks.first_then_all(lambda: components.make_data(config))
     module = components.make_module(config, tokenizer)
     _check_fit(config, ranks, module, data)
+    config = with_fitted_batches(asked, ranks, module, data)
     drafter = isinstance(module, DrafterModule) or config.model.get("block_size") is not None
     distils = _distils(config, data, drafter)
     recipe = ranks.once(lambda: recipe_of(config, ranks.size, data, tokenizer, drafter, distils))
@@ -83,22 +83,6 @@ def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Loggers] = Lo
         if "acceptance" not in name:
             print(f"{name} {score:.2f}")
     return scores
-
-
-def _with_accumulation(config: Config, ranks: Ranks) -> Config:
-    """`config` with the batches that these ranks need for `optimisation.tokens_per_update`."""
-    per_update, accumulated = config.optimisation.tokens_per_update, config.trainer.get("accumulate_grad_batches")
-    tokens = config.data.batch_tokens
-    if per_update is not None:
-        if accumulated is not None:
-            raise SpecDecError(
-                "trainer.accumulate_grad_batches follows from optimisation.tokens_per_update. Set one of them to null."
-            )
-        accumulated, tokens = accumulation(per_update, tokens, ranks.size)
-        if ranks.first:
-            log.info("An update is %d × %d × %s (ranks × batches × tokens)", ranks.size, accumulated, f"{tokens:,}")
-    trainer = config.trainer | {"accumulate_grad_batches": accumulated or 1}
-    return replace(config, trainer=trainer, data=replace(config.data, batch_tokens=tokens))
 
 
 def _check_fit(config: Config, ranks: Ranks, module: LightningModule, data: LightningDataModule) -> None:

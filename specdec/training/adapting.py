@@ -14,16 +14,22 @@ from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
 from specdec.config.adapt import AdaptConfig
 from specdec.console import progress
 from specdec.data.batching import reseed
+from specdec.data.prefetch import prefetched
 from specdec.data.states import StateBatch, StateStore
+from specdec.models.devices import fused_attention, is_host
 from specdec.models.drafters.states import BlockwiseHeads, StateReader, StateStepper
 from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.transformer import Transformer
+from specdec.training.module import on_host
 from specdec.training.muon import MuonAdamW
 from specdec.training.optimisation import Clipping
+from specdec.training.positions import Positions
 
 _COVERAGE = 0.997
 _LONGEST_SHORTLIST = 8192
 _WARM_UP, _COOL_DOWN = 0.01, 0.8  # shares of the run, at its start and its end
+
+_Guesses = tuple[Tensor, Tensor, Positions]  # guessed and true states, both (positions, width), and which count
 
 
 def choose_shortlist(counts: Tensor, size: int | None) -> Tensor:
@@ -49,7 +55,8 @@ class StoredStates(LightningDataModule):
 
     def train_dataloader(self) -> Iterator[StateBatch]:
         assert self.trainer is not None
-        yield from self.store.batches(self.batch_tokens, self.seed, self.trainer.global_step)
+        batches = self.store.batches(self.batch_tokens, self.seed, self.trainer.global_step)
+        yield from prefetched(batches, self.trainer.strategy.root_device)
 
 
 class AdaptModule(Clipping):
@@ -70,7 +77,8 @@ class AdaptModule(Clipping):
         self.network, self.options = network.train(), options
         self.learning_rate, self.weight_decay, self.seconds = learning_rate, weight_decay, seconds
         self.register_buffer("embedding", verifier.embedding.detach(), persistent=False)
-        self.spent, self.tokens = 0.0, 0  # over all runs so far
+        self.spent = 0.0  # seconds, over all runs so far
+        self._tokens: Tensor | int = 0  # counted on the device
         self.shows_progress = True
         self.model_config: dict[str, Any] | None = None  # with it, a checkpoint opens as the drafter
         self._clock, self._bar = 0.0, ExitStack()
@@ -79,24 +87,31 @@ class AdaptModule(Clipping):
     def progress(self) -> float:
         return max(self.spent / self.seconds, self.global_step / self.trainer.max_steps)
 
+    @property
+    def tokens(self) -> int:
+        """Those that it has trained on, over all runs so far."""
+        return int(self._tokens)
+
     def training_step(self, batch: StateBatch) -> Tensor:
         network, options = self.network, self.options
         reseed(batch["seed"], self.device)
         states = network.standard(batch["states"])
         if isinstance(network, StateStepper):
-            guesses, truth = self._next_states(network, batch, states)
+            with fused_attention():
+                guesses, truth, scored = self._next_states(network, batch, states)
         else:
-            guesses, truth = self._later_states(network, batch, states)
+            guesses, truth, scored = self._later_states(network, batch, states)
         with torch.no_grad():
             wanted = (network.logits(truth) / options.temperature).softmax(-1)
-        loss = cross_entropy(network.logits(guesses), wanted, reduction="sum")
-        loss = loss + options.regression * smooth_l1_loss(guesses.float(), truth, reduction="sum") / truth.shape[1]
-        loss = loss / max(len(truth), 1)
-        self.tokens += len(truth)
-        self.log("train/loss", loss.detach(), prog_bar=True)
+        loss = scored.total(cross_entropy(network.logits(guesses), wanted, reduction="none"))
+        error = scored.total(smooth_l1_loss(guesses.float(), truth, reduction="none").sum(1))
+        count = scored.real.sum()
+        loss = (loss + options.regression * error / truth.shape[1]) / count.clamp(min=1)
+        self._tokens = self._tokens + count
+        self.log("train/loss", loss.detach(), prog_bar=is_host(self.device))  # a bar's figures are read every batch
         return loss
 
-    def _next_states(self, network: StateStepper, batch: StateBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _next_states(self, network: StateStepper, batch: StateBatch, states: Tensor) -> _Guesses:
         memory = network.remember(batch["encoded"], batch["source_lengths"]) if network.shape.cross else None
         embedded, known = embedding(batch["tokens"][:, :-1], self.embedding), states
         if self.options.own_states and self.progress > 0.5:
@@ -105,17 +120,18 @@ class AdaptModule(Clipping):
                 guessed = network(_one_later(states), embedded, memory).float()
             torch.clear_autocast_cache()  # weights cast without gradients must not be used again with them
             known = torch.where(torch.rand_like(states[..., :1]) < self.options.own_states, guessed, states)
-        real = _real(batch)
-        return network(_one_later(known), embedded, memory)[real], states[real]
+        scored = Positions(_real(batch))
+        return scored(network(_one_later(known), embedded, memory)), scored(states), scored
 
-    def _later_states(self, network: BlockwiseHeads, batch: StateBatch, states: Tensor) -> tuple[Tensor, Tensor]:
+    def _later_states(self, network: BlockwiseHeads, batch: StateBatch, states: Tensor) -> _Guesses:
         """One head at each position, drawn at random: the output layer is the cost, and it runs once a position."""
-        rows, places = _real(batch).nonzero(as_tuple=True)
+        grid = torch.meshgrid([torch.arange(size, device=self.device) for size in states.shape[:2]], indexing="ij")
+        rows, places = map(Positions(_real(batch)), grid)
         heads = torch.randint_like(places, network.shape.block_size)
-        inside = places + heads + 1 < batch["lengths"][rows]
-        rows, places, heads = rows[inside], places[inside], heads[inside]
-        each = torch.arange(len(rows), device=self.device)
-        return network(states[rows, places])[each, heads], states[rows, places + heads + 1]
+        scored = Positions(places + heads + 1 < batch["lengths"][rows])
+        rows, places, heads = map(scored, (rows, places, heads))
+        each, later = torch.arange(len(rows), device=self.device), (places + heads + 1).clamp(max=states.shape[1] - 1)
+        return network(states[rows, places])[each, heads], states[rows, later], scored
 
     def on_train_start(self) -> None:
         self._clock = time.monotonic()
@@ -135,7 +151,8 @@ class AdaptModule(Clipping):
         share = max(0.0, min(0.05 + self.progress / _WARM_UP, 1, (1 - self.progress) / _COOL_DOWN))
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.learning_rate * share
-        self.log_dict({"train/learning_rate": self.learning_rate * share, "train/progress": self.progress})
+        self.log("train/learning_rate", on_host(self.learning_rate * share))
+        self.log("train/progress", on_host(self.progress))
         return None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -144,7 +161,7 @@ class AdaptModule(Clipping):
             checkpoint[MODEL_KEY] = describe(self.model_config, self.network.own_weights())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.spent, self.tokens = checkpoint["spent"], checkpoint["tokens"]
+        self.spent, self._tokens = checkpoint["spent"], checkpoint["tokens"]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}

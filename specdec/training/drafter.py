@@ -14,11 +14,12 @@ from specdec.decoding.engine import Engine
 from specdec.errors import SpecDecError
 from specdec.evaluation.rounds import acceptance_by_position, tokens_per_round
 from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.io.checkpoint import Checkpoint
 from specdec.models.transformer import Transformer
 from specdec.training import inheritance
 from specdec.training.arguments import section
 from specdec.training.glancing import Blocks, draw_prefix_lengths, glance, mask_blocks
-from specdec.training.module import Options, Seq2SeqModule
+from specdec.training.module import Options, Seq2SeqModule, on_host
 from specdec.training.networks import new_network, read_trainable
 from specdec.training.validation import Decoded
 
@@ -31,7 +32,7 @@ class DrafterModule(Seq2SeqModule):
     model: fields of `Architecture`, over the verifier's with two decoder layers, `block_positions` and `shifted`.
     inherit: what starts from the verifier's weights: "all", "encoder" or "nothing".
     masking: the keys of that name on the command line.
-    tokenizer: in place of the verifier's own.
+    tokenizer: in place of the verifier's own. A verifier that is a `Checkpoint` in memory needs one.
     seed: for the weights that start at random.
     options: those of `Seq2SeqModule`.
     """
@@ -41,7 +42,7 @@ class DrafterModule(Seq2SeqModule):
 
     def __init__(
         self,
-        verifier: str | Path,
+        verifier: str | Path | Checkpoint,
         block_size: int = 5,
         *,
         model: Options = None,
@@ -53,7 +54,12 @@ class DrafterModule(Seq2SeqModule):
     ) -> None:
         if (model or {}).get("block_size", block_size) != block_size:
             raise SpecDecError("block_size and model's block_size differ. Give only the first.")
-        checkpoint, words = read_trainable(verifier, tokenizer)
+        if not isinstance(verifier, Checkpoint):
+            checkpoint, words = read_trainable(verifier, tokenizer)
+        elif tokenizer is not None:
+            checkpoint, words, verifier = verifier, tokenizer, verifier.folder
+        else:
+            raise SpecDecError("A verifier that is in memory brings no tokenizer. Give one.")
         frozen = cast(Transformer, checkpoint.network).requires_grad_(False)
         theirs = frozen.architecture
         shape = vars(theirs) | {"decoder_layers": min(theirs.decoder_layers, _DECODER_LAYERS)}
@@ -88,7 +94,7 @@ class DrafterModule(Seq2SeqModule):
 
         def at_masks(blocks: Blocks) -> Tensor:
             """The logits: the output layer runs only where there is a loss."""
-            return network.logits(network.decode(blocks.tokens, blocks.layout, source, memory)[blocks.masked])
+            return network.logits(blocks.masks()(network.decode(blocks.tokens, blocks.layout, source, memory)))
 
         ratio = self._ratio()
         if ratio * network.block_size >= 1:  # or else even a block that is all wrong reveals nothing
@@ -101,11 +107,12 @@ class DrafterModule(Seq2SeqModule):
             blocks = glance(blocks, predictions, ratio)
             reseed(dropout, self.device)
 
-        weights = self.masking.decay ** blocks.layout.offsets[blocks.masked].float()
-        return (self.token_losses(at_masks(blocks), blocks.labels[blocks.masked]) * weights).sum(), weights.sum()
+        masks = blocks.masks()
+        weights = self.masking.decay ** masks(blocks.layout.offsets).float()
+        return masks.total(self.token_losses(at_masks(blocks), masks(blocks.labels)) * weights), masks.total(weights)
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self.log("train/glancing_ratio", self._ratio())
+        self.log("train/glancing_ratio", on_host(self._ratio()))
 
     def engine(self) -> Engine:
         return Engine(self.verifier, self.generation, BlockDrafter(self.network))

@@ -1,11 +1,14 @@
 """The Spec-Drafter's training examples: prefixes followed by masks, and glancing (GLAT) at what they hide."""
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from specdec.models.devices import is_host
 from specdec.models.drafters.spec import Layout
+from specdec.training.positions import Positions
 
 
 class Blocks(NamedTuple):
@@ -15,6 +18,10 @@ class Blocks(NamedTuple):
     labels: Tensor
     layout: Layout
     masked: Tensor  # true at the masks that have a label: up to and including EOS
+    columns: Tensor  # (rows, masks that could have a label): where those stand
+
+    def masks(self) -> Positions:
+        return Positions(self.masked, self.columns)
 
 
 def draw_prefix_lengths(target_lengths: Tensor, count: int) -> Tensor:
@@ -30,21 +37,29 @@ def draw_prefix_lengths(target_lengths: Tensor, count: int) -> Tensor:
 
 
 def mask_blocks(target: Tensor, target_lengths: Tensor, prefix_lengths: Tensor, block_size: int, mask: int) -> Blocks:
+    """`prefix_lengths` are those of `draw_prefix_lengths`."""
     rows, count = prefix_lengths.shape
     ends = (prefix_lengths + block_size).cumsum(1)
-    columns = torch.arange(int(ends.max()), device=target.device).repeat(rows, 1)
+    if is_host(target.device):
+        width = int(ends.max())
+    else:  # as wide as the shapes allow: mirrored prefixes add up to half a sentence each, and an odd one is the last
+        width = count * block_size + math.ceil(target.shape[1] * (count + count % 2 / count) / 2)
+    columns = torch.arange(width, device=target.device).repeat(rows, 1)
     segments = torch.searchsorted(ends, columns, right=True)
     example = segments.clamp(max=count - 1)
     offsets = columns - ends.gather(1, example) + block_size
     positions = offsets + prefix_lengths.gather(1, example)
     labels = target.gather(1, positions.clamp(max=target.shape[1] - 1))
     masked = (offsets >= 0) & (segments < count) & (positions < target_lengths[:, None])
-    return Blocks(labels.masked_fill(offsets >= 0, mask), labels, Layout(segments, positions, offsets), masked)
+    masks = (ends - block_size)[..., None] + torch.arange(min(block_size, target.shape[1]), device=target.device)
+    tokens = labels.masked_fill(offsets >= 0, mask)
+    return Blocks(tokens, labels, Layout(segments, positions, offsets), masked, masks.flatten(1))
 
 
 def glance(blocks: Blocks, predictions: Tensor, ratio: float) -> Blocks:
-    """Reveal floor(wrong × ratio) of each block's tokens at random, given the `predictions` at its masks."""
-    wrong = torch.zeros_like(blocks.masked).masked_scatter(blocks.masked, predictions != blocks.labels[blocks.masked])
+    """Reveal floor(wrong × ratio) of each block's tokens at random, given the `predictions` at its `masks()`."""
+    masks = blocks.masks()
+    wrong = masks.spread(predictions != masks(blocks.labels))
     segments = blocks.layout.segments
     together = segments[:, :, None] == segments[:, None, :]  # (rows, tokens, tokens)
     quota = ((together & wrong[:, None, :]).sum(-1) * ratio).floor()

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from specdec.api.pretrained import read_model
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError, unknown
 from specdec.models.drafters.spec import SpecDrafter
@@ -81,6 +80,8 @@ def init_from(module: nn.Module, name: str | Path) -> list[str]:
 
 def _read_weights(name: str | Path) -> tuple[dict[str, Tensor], Tokenizer | None]:
     """Under the names that they have in a module. A checkpoint may have more than its network's."""
+    from specdec.api.pretrained import read_model
+
     file = Path(name).expanduser()
     if file.suffix == ".ckpt" and file.is_file() and (content := read_checkpoint(file)):
         described = content.get(MODEL_KEY)

@@ -19,6 +19,7 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
 from specdec.models.defaults import DEFAULTS
+from specdec.models.devices import fused_attention
 from specdec.models.io.checkpoint import GenerationConfig, Network
 from specdec.models.io.folder import MODEL_TYPE, folder_config, model_type, write_folder
 from specdec.models.io.lightning import MODEL_KEY, describe
@@ -33,6 +34,11 @@ FORMAT_VERSION = 1  # of samples.json
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 
 Options = Mapping[str, Any] | None
+
+
+def on_host(value: float) -> Tensor:
+    """A number to log. Lightning would copy a bare one to the device, and so wait for all the work queued there."""
+    return torch.tensor(value, dtype=torch.float32, device="cpu")
 
 
 class Seq2SeqModule(Validating, Clipping):
@@ -143,7 +149,8 @@ class Seq2SeqModule(Validating, Clipping):
             raise SpecDecError(f"A training pair is longer than {self.max_positions} positions. Lower max_length.")
         if "seed" in batch:
             reseed(batch["seed"], self.device)
-        loss, tokens = self.loss(batch)
+        with fused_attention():
+            loss, tokens = self.loss(batch)
         self._update.append(torch.stack([loss.detach().float(), tokens, batch["target_lengths"].sum()]))
         return loss
 
@@ -156,19 +163,19 @@ class Seq2SeqModule(Validating, Clipping):
         # Lightning has averaged the summed gradients over accumulation steps and ranks.
         scale = self.trainer.accumulate_grad_batches * self.trainer.world_size / tokens
         gradients = [parameter.grad for parameter in self.parameters() if parameter.grad is not None]
-        for gradient in gradients:
-            gradient.mul_(scale)
-        norm = torch.nn.utils.get_total_norm(gradients)
+        torch._foreach_mul_(gradients, scale)
+        # The update's one wait for the device. Lightning reads what it logs again after every batch.
+        figures = torch.stack([loss / tokens, torch.nn.utils.get_total_norm(gradients), target_tokens])
+        mean_loss, norm, target_tokens = figures.cpu()
         if not norm.isfinite() and self.trainer.precision != "16-mixed":  # there the scaler skips such an update
             raise SpecDecError(
                 f"Training has diverged: the gradient of update {self.global_step + 1:,} is not finite. "
                 "Start again in another output_dir, with a lower optimisation.learning_rate or more warmup_steps."
             )
-        self.log("train/loss", loss / tokens, prog_bar=True)
-        self.log("train/learning_rate", optimizer.param_groups[0]["lr"])
+        self.log("train/loss", mean_loss, prog_bar=True)
+        self.log("train/learning_rate", on_host(float(optimizer.param_groups[0]["lr"])))
         self.log("train/gradient_norm", norm)  # before clipping
-        # Reading the count waits for the device, so it comes before reading the clock.
-        self.log("train/tokens_per_second", float(target_tokens) / (time.perf_counter() - self._update_began))
+        self.log("train/tokens_per_second", target_tokens / (time.perf_counter() - self._update_began))
 
     def save_pretrained(self, folder: str | Path, provenance: Options = None, overwrite: bool = False) -> None:
         """Write the model's folder for `specdec.load`. It replaces an earlier one; anything else needs `overwrite`."""

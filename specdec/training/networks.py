@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from specdec.api.pretrained import read_model, read_verifier
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.io.checkpoint import Checkpoint, Network, assemble, build
-from specdec.models.io.locating import locate
 from specdec.models.speech import SpeechTransformer
 
 _ADJUSTABLE = ("dropout", "embedding_dropout")  # in a trained network
@@ -20,6 +18,8 @@ _ADJUSTABLE = ("dropout", "embedding_dropout")  # in a trained network
 
 def read_trainable(name: str | Path, tokenizer: Tokenizer | None) -> tuple[Checkpoint, Tokenizer]:
     """A verifier that training can use, with `tokenizer` or else its own."""
+    from specdec.api.pretrained import read_verifier  # here, since a new network needs none of the readers' libraries
+
     network, (checkpoint, own) = read_verifier(name)
     require_text(network, name)
     if network.architecture.prompted:
@@ -38,6 +38,9 @@ def require_text(verifier: Network, name: str | Path) -> None:
 
 
 def tokenizer_of(model: str | Path) -> Tokenizer:
+    from specdec.api.pretrained import read_model
+    from specdec.models.io.locating import locate
+
     path = locate(model)
     tokenizer = read_model(path).tokenizer if path.is_file() else read_tokenizer(path)  # a folder's weights stay unread
     if tokenizer is None:

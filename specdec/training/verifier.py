@@ -1,5 +1,6 @@
 """Training the verifier: an ordinary Transformer, validated by the quality of its output."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,12 +11,12 @@ from specdec.data.batching import Batch
 from specdec.data.tokenizers import EOS, Tokenizer, read_tokenizer
 from specdec.decoding.engine import Engine
 from specdec.errors import SpecDecError, unknown
-from specdec.evaluation.scorer import Scorer
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.io.lightning import MODEL_KEY, tokenizer_folder
 from specdec.models.transformer import Transformer
 from specdec.training.module import Options, Seq2SeqModule
 from specdec.training.networks import new_network, read_trainable, to_fine_tune, tokenizer_of
+from specdec.training.positions import Positions
 from specdec.training.validation import Decoded
 
 _CRITERIA = {"bleu": "bleu", "chrf": "chrf", "rouge": "rouge2"}
@@ -47,7 +48,6 @@ class VerifierModule(Seq2SeqModule):
     ) -> None:
         if metric not in _CRITERIA:
             raise unknown("metric", metric, _CRITERIA)
-        Scorer([metric], [], language=language, tokenize=tokenize)  # says now what it lacks
         words, sizes = tokenizer_of(tokenizer) if isinstance(tokenizer, str | Path) else tokenizer, dict(model or {})
         if sizes.get("block_size") is not None:
             raise SpecDecError("model.block_size is a drafter's. Leave it out, or train a DrafterModule.")
@@ -65,13 +65,14 @@ class VerifierModule(Seq2SeqModule):
         super().__init__(network, cast(Tokenizer, words), generation, **options)
         self.verifier_name = None if verifier is None else str(verifier)
         self.metric, self.criterion, self.language, self.tokenize = metric, _CRITERIA[metric], language, tokenize
+        self.scorer([])  # says now what it lacks
 
     def loss(self, batch: Batch) -> tuple[Tensor, Tensor]:
         network, target = self.network, batch["target"]
         inputs = torch.nn.functional.pad(target[:, :-1], (1, 0), value=self.generation.start)
         hidden = network.decode(inputs, network.encode(batch["source"], batch["source_lengths"]))
-        real = torch.arange(target.shape[1], device=target.device) < batch["target_lengths"][:, None]
-        return self.token_losses(network.logits(hidden[real]), target[real]).sum(), real.sum()
+        tokens = Positions(torch.arange(target.shape[1], device=target.device) < batch["target_lengths"][:, None])
+        return tokens.total(self.token_losses(network.logits(tokens(hidden)), tokens(target))), tokens.real.sum()
 
     def engine(self) -> Engine:
         return Engine(self.network, self.generation)
@@ -79,10 +80,14 @@ class VerifierModule(Seq2SeqModule):
     def settings(self) -> dict[str, Any]:
         return {"block_size": 0, "batch_size": self.validation.batch_size, "num_beams": self.validation.num_beams}
 
+    def scorer(self, references: list[list[str]]) -> Callable[[list[str]], dict[str, float]]:
+        """What scores outputs against `references`. A subclass with its own needs none of the metrics' libraries."""
+        from specdec.evaluation.scorer import Scorer
+
+        return Scorer([self.metric], references, language=self.language, tokenize=self.tokenize)
+
     def scores(self, decoded: list[Decoded]) -> dict[str, float]:
-        references = [[one.example.reference] for one in decoded]
-        scorer = Scorer([self.metric], references, language=self.language, tokenize=self.tokenize)
-        return scorer([one.output for one in decoded])
+        return self.scorer([[one.example.reference] for one in decoded])([one.output for one in decoded])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

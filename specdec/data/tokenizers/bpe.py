@@ -3,8 +3,6 @@
 import re
 from pathlib import Path
 
-from tokenizers.models import BPE
-
 from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
 
@@ -15,6 +13,8 @@ _UNMERGED = "\n"
 
 class Codes:
     def __init__(self, file: Path) -> None:
+        from tokenizers.models import BPE  # here, since `unsegment` needs no library
+
         merges = _read_merges(file)
         # Version 0.1 has the end of a word as a symbol of its own. Later ones attach it to the last letter.
         self._closing = _END if any(right == _END for _, right in merges) else ""

@@ -22,6 +22,7 @@ def systems_for(workload: Workload, batch: int, plain: specdec.Decoder) -> dict[
     """How to build each system. Only the models that the chosen ones need are loaded."""
     device, beams = plain.engine.verifier.device, workload.beams
     settings = workload.settings | {"batch_size": batch}
+    fewer = "int8" if plain.kernels in ("native", "packed") else "bfloat16"
     theirs = functools.cache(functools.partial(peers.transformers_model, device=device))
     translator = functools.cache(functools.partial(peers.ctranslate2_model, workload.verifier, device))
     decoder = functools.cache(lambda precision: specdec.load(workload.verifier, workload.drafter, precision=precision))
@@ -41,8 +42,11 @@ def systems_for(workload: Workload, batch: int, plain: specdec.Decoder) -> dict[
             f"CTranslate2 float32 beam {beams}": lambda: peers.with_ctranslate2(
                 translator("float32"), plain, **settings, num_beams=beams
             ),
-            "CTranslate2 int8 greedy": lambda: peers.with_ctranslate2(translator("int8"), plain, **settings),
         }
+        if fewer in peers.ctranslate2_types(device):
+            systems[f"CTranslate2 {fewer} greedy"] = lambda: peers.with_ctranslate2(
+                translator(fewer), plain, **settings
+            )
     else:
         log.warning("CTranslate2 is not installed, so it is left out. The extra `bench` brings it.")
     systems |= {
@@ -50,7 +54,6 @@ def systems_for(workload: Workload, batch: int, plain: specdec.Decoder) -> dict[
         f"specdec float32 beam {beams}": lambda: peers.ours(plain, **settings, num_beams=beams),
         "specdec float32 drafted": lambda: peers.ours(decoder("exact"), **settings),
     }
-    fewer = "bfloat16" if plain.kernels == "plain" else "int8"
     return systems | {
         f"specdec {fewer} greedy": lambda: peers.ours(decoder(fewer), **settings, block_size=0),
         f"specdec {fewer} drafted": lambda: peers.ours(decoder(fewer), **settings),

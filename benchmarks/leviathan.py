@@ -17,8 +17,10 @@ def main(workload: Workload, options: argparse.Namespace) -> None:
     sources = workload.sources(decoder, options.split, options.limit)
     step = engine.round.cost.seconds(1, 1)
     cost, wide = engine.drafter.seconds(1, 1) / step, engine.round.cost.seconds(1, block + 1) / step
+    first_token = System(engine, engine.settings({"batch_size": 1, "max_new_tokens": 1}))
+    first_token.warm_up(sources)
     begun = time.perf_counter()
-    engine.generate(sources, engine.settings({"batch_size": 1, "max_new_tokens": 1}))
+    first_token(sources)
     encoding = time.perf_counter() - begun - step * len(sources)
 
     rows = []

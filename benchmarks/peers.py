@@ -9,15 +9,20 @@ import transformers
 
 from specdec.api.decoder import Decoder
 from specdec.decoding.request import until_eos
+from specdec.evaluation import systems
 from specdec.models.io.locating import locate
 from specdec.storage.cache import cached
 
 System = Callable[[Sequence[list[int]]], list[list[int]]]
 
 
+class _Ours(systems.System):
+    def __call__(self, sources: Sequence[list[int]]) -> list[Any]:
+        return [request.tokens for request in super().__call__(sources)]
+
+
 def ours(decoder: Decoder, **settings: Any) -> System:
-    engine = decoder.engine
-    return lambda sources: [request.tokens for request in engine.generate(sources, engine.settings(settings))]
+    return _Ours(decoder.engine, decoder.engine.settings(settings))
 
 
 def transformers_model(name: str, device: torch.device) -> Any:
@@ -51,6 +56,13 @@ def ctranslate2_folder(name: str) -> Path:
         ctranslate2.converters.TransformersConverter(str(locate(name))).convert(str(folder), force=True)
 
     return cached("benchmarks", ["ctranslate2", ctranslate2.__version__, name], convert)
+
+
+def ctranslate2_types(device: torch.device) -> set[str]:
+    """The precisions that it has on this device. It refuses any other."""
+    import ctranslate2
+
+    return set(ctranslate2.get_supported_compute_types(device.type))
 
 
 def ctranslate2_model(name: str, device: torch.device, compute_type: str) -> Any:

@@ -1,11 +1,14 @@
 """Memory, counted in the bytes of tensors. Unlike a process's size, that is the same from one run to the next."""
 
+import gc
 import os
 from collections.abc import Callable
 from itertools import accumulate
 
 import torch
 from torch import Tensor, nn
+
+from specdec.models.backends.cuda_graphs import cuda_capture
 
 
 def weight_bytes(network: nn.Module) -> int:
@@ -31,13 +34,24 @@ def weight_bytes(network: nn.Module) -> int:
     return sum(sizes.values())
 
 
+def restart_peak(device: torch.device) -> None:
+    """Begin a GPU's peak again from what is in use. Its graphs are destroyed, so those wanted next count afresh."""
+    gc.collect()
+    cuda_capture(device).destroy_all()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+
+
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
-    """The most that `work` has allocated at any one time: caches, activations and scores."""
+    """The most that `work` has allocated at any one time: caches, activations and scores.
+
+    On a GPU it is what PyTorch has had to reserve. A graph's scratch memory holds no tensor once it is captured.
+    """
     if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
+        restart_peak(device)
+        before = torch.cuda.memory_reserved(device)
         work()
-        return torch.cuda.max_memory_allocated(device) - before
+        return torch.cuda.max_memory_reserved(device) - before
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()

@@ -64,6 +64,7 @@ def measure_payoff(
         name: System(engine, engine.settings({**given, "batch_size": 1, "block_size": size}))
         for name, size in sizes.items()
     }
+    systems["plain"].warm_up(sources[:2])
     begun = time.perf_counter()
     systems["plain"](sources[:2])
     count = max(2, int(seconds / (time.perf_counter() - begun) * 2 / len(systems)))

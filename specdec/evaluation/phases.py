@@ -14,12 +14,18 @@ PHASES = ("encode", "draft", "verify")
 
 
 def time_shares(system: System, sources: Sequence[list[int]]) -> dict[str, float]:
-    """Shares that sum to 1. Both models' encoders count as `encode`, and the loop's own work as `verify`."""
+    """Shares that sum to 1. Both models' encoders count as `encode`, and the loop's own work as `verify`.
+
+    No clock can be read inside a CUDA graph, so on a GPU these are the shares of eager steps.
+    """
     engine = system.engine
     clock = _Clock(engine.verifier.device)
 
     with ExitStack() as wrappers:
         for network in (engine.verifier, drafter_network(engine)):
+            if graphs := getattr(network, "graphs", None):
+                wrappers.callback(setattr, graphs, "working", graphs.working)
+                graphs.working = False
             if hasattr(network, "encode"):
                 wrappers.enter_context(_wrapped(network, "encode", clock.timing("encode")))
         if engine.drafter is not None:

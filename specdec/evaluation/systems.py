@@ -29,6 +29,9 @@ class System:
     def __call__(self, sources: Sequence[list[int]]) -> list[Request]:
         return self.engine.generate(sources, self.settings)
 
+    def warm_up(self, sources: Sequence[list[int]]) -> None:
+        self.engine.warm_up(sources, self.settings)
+
     def record(self) -> dict[str, Any]:
         """The settings as JSON can hold them: a user's rule or logits processor goes by the name of its class."""
         settings = {field.name: getattr(self.settings, field.name) for field in fields(self.settings)}

@@ -40,10 +40,15 @@ def take_turns(
 ) -> dict[str, Timed[Output]]:
     """Give every system `turn` inputs at a time, so that a slow spell of the machine falls on all alike.
 
-    A system returns its outputs on the host, so its device has finished when the clock stops.
+    A system returns its outputs on the host, so its device has finished when the clock stops. If it has a
+    method `warm_up`, that is first given all the inputs, so that no CUDA graph is captured on the clock.
     """
     results: dict[str, Timed[Output]] = {name: Timed() for name in systems}
     with progress("Decoding", len(inputs), hidden=hidden) as advance:
+        # Twice, since a system that enlarges a shared engine's KV cache costs those before it their graphs.
+        for system in [*systems.values()] * 2:
+            if hasattr(system, "warm_up"):
+                system.warm_up(inputs)
         for system in systems.values() if inputs else ():
             system([min(inputs, key=len)])  # type: ignore[arg-type]
         for first in range(0, len(inputs), turn):

@@ -1,56 +1,90 @@
-"""What only a GPU can show. `make test-gpu` runs these, and fails where there is none."""
+"""What only a GPU can show. `make test-gpu` runs these, and fails where there is none. They download nothing."""
 
-import copy
+import math
 import os
-import warnings
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import specdec
-from specdec.models.backends.selection import for_inference
-from tests import tiny
+from benchmarks.gpu_check import agreement, learning, rounds
+from benchmarks.gpu_check.networks import PAIRS, make_engine, random_network, random_sources, shrunk
+from benchmarks.gpu_check.session import opened
+from specdec.data.prefetch import prefetched
+from specdec.evaluation.memory import peak_bytes
+from specdec.models.devices import CPU
 
 pytestmark = pytest.mark.skipif(
     not (torch.cuda.is_available() or os.environ.get("SPECDEC_REQUIRE_GPU")), reason="there is no CUDA device"
 )
-CUDA = torch.device("cuda")
 
 
-def captured(verifier, kind):
-    def ready(network):
-        return for_inference(network, CUDA, "exact", "graphs")
-
-    verifier = copy.deepcopy(verifier)
-    drafter = tiny.drafter(kind, verifier, ready)
-    return tiny.engine(ready(verifier), drafter)
+@pytest.fixture
+def rows():
+    return []
 
 
-@pytest.mark.parametrize("kind", tiny.DRAFTERS)
-def test_graphs_write_the_greedy_output(kind):
-    verifier, sources = tiny.network(), tiny.sources(9)
-    engine = captured(verifier, kind)
-    for settings in ({"block_size": 3, "batch_size": 1}, {"batch_size": 5}):
-        for source, output in zip(sources, tiny.tokens(engine, sources, max_new_tokens=20, **settings), strict=True):
-            tiny.assert_greedy(verifier, source, output, tiny.naive_greedy(verifier, source, 20))
-    assert engine.verifier.graphs.working
+@pytest.fixture
+def session(rows):
+    with opened("cuda", True, math.inf, rows.append) as session:
+        yield session
 
 
-def test_the_host_waits_once_a_round():
-    engine, settings = captured(tiny.network(), "autoregressive"), {"block_size": 3, "no_repeat_ngram_size": 2}
-    tiny.decode(engine, tiny.sources(1), **settings)  # captures the graphs
-    torch.cuda.set_sync_debug_mode("warn")
-    try:
-        with warnings.catch_warnings(record=True, action="always") as waits:
-            [row] = tiny.decode(engine, tiny.sources(1), **settings)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchroniz" in str(wait.message) for wait in waits) == row.rounds
+def engine_of(session, family="transformer-base", precision="exact"):
+    verifier, small = (random_network(shrunk(shape), CPU) for shape in PAIRS[family])
+    return make_engine(session, verifier, small, (precision, "auto"))
 
 
-@pytest.mark.parametrize("precision", ["exact", "float16", "bfloat16"])
-def test_t5_translates_in_every_precision(precision):
-    decoder = specdec.load("google-t5/t5-small", "google-t5/t5-small", device="cuda", precision=precision)
-    [result] = decoder.generate(["translate English to German: The house is wonderful."])
-    assert (result.text, decoder.kernels) == ("Das Haus ist wunderbar.", "graphs")
-    assert decoder.engine.verifier.graphs.working
+@pytest.mark.parametrize("precision", agreement.TOLERANCES)
+@pytest.mark.parametrize("case", agreement.CASES)
+def test_graphs_and_eager_steps_write_what_the_cpu_does(case, precision, session):
+    row = agreement.compare(session, case, precision, outnumber_graphs=case == "Spec-Drafter")
+    assert row["passed"], row
+
+
+@pytest.mark.parametrize("precision", ["exact", "float16"])
+@pytest.mark.parametrize("family", PAIRS)
+def test_attention_reaches_a_fused_kernel(family, precision, session):
+    network = engine_of(session, family, precision).verifier
+    source = network.pad(random_sources([9, 5], 200))
+    with torch.inference_mode(), sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):  # with no other to fall back on
+        assert network.decode(source, network.encode(source, [9, 5]), network.new_cache(2, 64)).isfinite().all()
+
+
+@pytest.mark.parametrize("given", [{"block_size": 0}, {"block_size": 25}, {"block_size": 0, "num_beams": 3}])
+def test_the_host_waits_once_a_round_and_nothing_is_captured_after_the_warm_up(given, session):
+    row = rounds.measure(session, engine_of(session), random_sources([9, 5, 7], 200), given)
+    assert (row["waits_a_round"], row["captures_while_timed"]) == (1, 0), row
+
+
+def test_a_failed_capture_falls_back_and_leaves_the_process_healthy(session, caplog):
+    broken, sources = engine_of(session), random_sources([9], 200)
+    settings, logits = broken.settings({"block_size": 0, "max_new_tokens": 5}), broken.verifier.logits
+    expected = broken.generate(sources, settings)[0].tokens
+    broken.clear()
+    broken.verifier.logits = lambda hidden: logits(hidden) + 0 * hidden.sum().item()  # no capture can hold a read
+    assert broken.generate(sources, settings)[0].tokens == expected and "No CUDA graphs" in caplog.text
+    assert torch.rand(1, device=session.device).item() < 1
+    assert agreement.compare(session, "plain", "exact")["passed"]
+
+
+def test_memory_counts_the_scratch_of_a_graph(session):
+    graphs, one = engine_of(session).verifier.graphs, torch.ones(1, device=session.device)
+    table = {}
+
+    @torch.inference_mode()
+    def replay():
+        return graphs.run(table, None, lambda x: x.repeat(1 << 26).sum(), one)
+
+    replay()
+    assert peak_bytes(replay, session.device) >= 4 << 26
+
+
+def test_batches_come_pinned(session):
+    batch = next(prefetched(({"source": torch.ones(3), "seed": n} for n in range(9)), session.device))
+    assert batch["source"].is_pinned() and batch["seed"] == 0
+
+
+def test_every_kind_of_network_learns_and_no_batch_waits(session, rows):
+    learning.run(session)
+    assert len(rows) == 7 and all(row["passed"] for row in rows), rows

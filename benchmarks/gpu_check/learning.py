@@ -1,0 +1,95 @@
+"""Train a small verifier and three drafters for it on a synthetic task, and decode with them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from benchmarks.gpu_check.agreement import TOLERANCES, error
+from benchmarks.gpu_check.networks import GENERATION, captures, make_engine
+from benchmarks.gpu_check.session import Row, Session
+from benchmarks.gpu_check.synthetic import Cipher, Verifier, train
+from specdec.config.adapt import AdaptConfig
+from specdec.data.prepared import Prepared
+from specdec.data.states import StateStore
+from specdec.evaluation.rounds import tokens_per_round
+from specdec.models.drafters.states import KINDS, Shape
+from specdec.models.io.checkpoint import Checkpoint
+from specdec.training import DrafterModule
+from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
+from specdec.training.collecting import collect_states
+
+_BLOCK = 4
+
+
+def run(session: Session) -> None:
+    lesson = _Lesson(session)
+    session.row("train a verifier", lesson.train_verifier)
+    if lesson.verifier is None:
+        return
+    drafters: dict[str, Callable[[], Row]] = {"spec": lesson.train_spec_drafter}
+    for kind, fit in (drafters | {kind: partial(lesson.adapt, kind) for kind in KINDS}).items():
+        session.row(f"train a drafter: {kind}", fit)
+        if kind in lesson.drafters:
+            session.row(f"decode with it: {kind}", lesson.decode, kind)
+
+
+class _Lesson:
+    def __init__(self, session: Session) -> None:
+        self.session, self.drafters = session, dict[str, Any]()
+        self.verifier: Any = None  # once it is trained
+        words, lengths, self.batch_tokens = (9, [3] * 400, 128) if session.tiny else (40, [*range(6, 14)] * 2500, 1024)
+        self.width, self.layers, self.updates = (32, 1, 60) if session.tiny else (128, 2, 250)
+        self.data = Cipher(session.folder, words, lengths, self.batch_tokens)
+        rates = {"optimiser": "muon", "learning_rate": 2e-2 if session.tiny else 5e-3, "schedule": "linear"}
+        self.options: dict[str, Any] = {"tokenizer": self.data.tokenizer, "optimisation": rates, "seed": 0}
+        self.store = StateStore(session.folder / "states", self.width)
+
+    def train_verifier(self) -> Row:
+        sizes: dict[str, Any] = {"width": self.width, "heads": 2, "feed_forward": 2 * self.width}
+        sizes |= {"encoder_layers": self.layers, "decoder_layers": self.layers, "dropout": 0, "embedding_dropout": 0}
+        sizes |= {"pre_norm": True, "positions": "learned", "scale_embedding": False, "tied_output": False}
+        module = Verifier(model=sizes, **self.options)
+        row = train(self.session, module, self.data, max_steps=self.updates)
+        self.verifier, right = module.network.cpu().eval(), module.latest_scores["valid/right"]
+        return row | {"passed": row["passed"] and right >= 0.8, "outputs_right": right}
+
+    def train_spec_drafter(self) -> Row:
+        verifier = Checkpoint(self.verifier, GENERATION, self.session.folder)
+        module = DrafterModule(verifier, _BLOCK, masking={"prefixes": 2}, **self.options)
+        try:
+            row = train(self.session, module, self.data, max_steps=self.updates // 2)
+        finally:
+            self.verifier.cpu()  # validation has moved it
+        self.drafters["spec"] = module.network
+        return row | {"validated_tokens_a_round": module.latest_scores["valid/tokens_per_round"]}
+
+    def adapt(self, kind: str) -> Row:
+        """As `task=adapt` does."""
+        pairs, store, vocab_size = Prepared(self.session.folder), self.store, len(self.verifier.embedding)
+        if not store.summary.finished:
+            engine = make_engine(self.session, self.verifier, None, ("auto", "auto"))
+            sources = [pairs.source[n] for n in range(min(len(pairs), 100 if self.session.tiny else 3000))]
+            collect_states(engine, engine.settings({}), sources, store, seconds=10, space=1e9)
+        shortlist = choose_shortlist(store.token_counts(vocab_size), None)
+        network = KINDS[kind](Shape(kind, self.width, 2, 2 * self.width, 1, _BLOCK, len(shortlist), self.width))
+        fit_to_verifier(network, shortlist, self.verifier, store)
+        module = AdaptModule(network, self.verifier, AdaptConfig(), 1e-2, 0.0, seconds=1e6)
+        module.shows_progress = False
+        row = train(self.session, module, StoredStates(store, self.batch_tokens, 0), max_steps=self.updates // 2)
+        self.drafters[kind] = network
+        return row
+
+    def decode(self, kind: str) -> Row:
+        """One source at a time. The model is too small for this speed-up to say much about a real one."""
+        engine = make_engine(self.session, self.verifier, self.drafters[kind], ("exact", "auto"))
+        sources, seconds = [example.source for example in self.data.valid], []
+        for block in (0, _BLOCK):
+            settings = engine.settings({"block_size": block, "batch_size": 1, "max_new_tokens": 24})
+            engine.warm_up(sources, settings)
+            began = self.session.now()
+            requests = engine.generate(sources, settings)
+            seconds.append(self.session.now() - began)
+        worst, each = max(error(self.verifier, request) for request in requests), tokens_per_round(requests)
+        # Heads see no source, and in this task the output so far says nothing of the next word.
+        passed = worst <= TOLERANCES["exact"] and captures(engine) > 0 and (kind == "heads" or each > 1.3)
+        return {"passed": passed, "error": worst, "tokens_a_round": each, "measured_speed_up": seconds[0] / seconds[1]}

@@ -32,6 +32,7 @@ from specdec.models.backends.selection import choose_kernels, choose_precision, 
 from specdec.models.backends.threads import release_pool, thread_count
 from specdec.models.devices import find_device
 from specdec.models.io.locating import locate
+from specdec.models.io.state_folder import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Decoder:
         self.kernels = kernels  # "native", "packed", "graphs" or "plain"
         self.maker, self._submitter = RequestMaker(engine, tokenizer, pad), Submitter(engine)
         self._reload: Callable[[], Decoder] | None = None
+        self._weights = ""  # the verifier's fingerprint
 
     def generate(self, sources: Iterable[Source], **settings: Any) -> list[Generation]:
         """One `Generation` for each source, in order. A source is a string, or token ids that are used as they are."""
@@ -166,7 +168,13 @@ class Decoder:
         """Packed weights belong to one process, so another loads its own."""
         if self._reload is None:
             raise SpecDecError("Only a decoder that `load` returned can be pickled.")
-        return self._reload, ()
+        return self._reload, (), self._weights
+
+    def __setstate__(self, weights: str) -> None:
+        if weights != self._weights:
+            raise SpecDecError(
+                "The verifier's files have other weights than when this decoder was loaded. Load it anew."
+            )
 
 
 def load(
@@ -209,6 +217,7 @@ def load(
                 "and writes tokenised text.",
                 verifier,
             )
+        weights = fingerprint(network)
         guesser = read_drafter(drafter, model, pack_drafter)
         engine = Engine(pack_verifier(network), model.checkpoint.generation, guesser, threads, max_queued)
         engine.calibrate()
@@ -217,6 +226,7 @@ def load(
     options: dict[str, Any] = {"precision": precision, "drafter_precision": drafter_precision, "revision": revision}
     options |= {"device": device, "threads": threads, "max_queued": max_queued}
     decoder._reload = partial(load, _anywhere(verifier), _anywhere(drafter), **options)
+    decoder._weights = weights
     return decoder
 
 

@@ -2,7 +2,8 @@
 
 import logging
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 from specdec.data.tokenizers import Tokenizer
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 Source = str | Sequence[int]
 
 CHARACTERS_A_TOKEN = 64  # text that has more for each of a model's positions is not even tokenised
+_NOT_IDS = (bytes, bytearray, set, Mapping)  # though each may yield whole numbers
 
 
 class Encoded(NamedTuple):
@@ -38,6 +40,8 @@ class SourceReader:
         """All of `sources`, checked before any is decoded. Messages call them by their `names`."""
         names = names or [f"Source {number}" for number in range(1, len(sources) + 1)]
         named = list(zip(sources, names, strict=True))
+        if len(settings.prefix) > self._most_characters:
+            raise SpecDecError(f"prefix has {len(settings.prefix):,} characters, more than a source may. Shorten it.")
         texts = [self._text(source, settings, name) for source, name in named if isinstance(source, str)]
         marks_source = settings.source_language or (settings.target_language and not self.generation.language_field)
         if marks_source and len(texts) < len(sources):
@@ -84,11 +88,12 @@ class SourceReader:
         return encoded
 
     def _unpadded(self, ids: list[int]) -> list[int]:
-        """Without the padding at either end, which a batch from a tokenizer has."""
-        real = [place for place, token in enumerate(ids) if token != self.pad]
         if any(len(end) == 2 and end[0] == end[1] and end[0] in self.generation.eos for end in (ids[:2], ids[-2:])):
-            self._say_once("A source has EOS twice at one end, and is read as it is. If that is padding, remove it.")
-        return ids[real[0] : real[-1] + 1] if real else []
+            self._say_once(
+                "A source has EOS twice at one end, and is read as it is. "
+                "If that is padding, pass the tokenizer's whole batch, with its attention_mask."
+            )
+        return unpadded(ids, self.pad)
 
     def _check(self, ids: list[int], settings: Settings, name: str) -> None:
         if not ids:
@@ -119,16 +124,27 @@ class SourceReader:
 
 
 def listed(items: Any, method: str, kind: str = "source") -> Iterable[Any]:
-    if isinstance(items, str | bytes) or not isinstance(items, Iterable):
+    if isinstance(items, str | bytes) or not isinstance(items, Iterable) or getattr(items, "ndim", 1) == 0:
         raise SpecDecError(f"{method} takes a list of {kind}s. For a single one, write [{kind}].")
+    if isinstance(items, Mapping) and {"input_ids", "attention_mask"} <= items.keys():  # a tokenizer's batch
+        rows = ([token_ids(row, f"A row of {key}") for row in items[key]] for key in ("input_ids", "attention_mask"))
+        return list(map(list, map(compress, *rows)))
+    if isinstance(items, Mapping) or hasattr(items, "columns"):  # these would yield their fields' names
+        raise SpecDecError(f"{method} takes a list of {kind}s, not named fields. Pass the one that holds them.")
     return items
 
 
 def token_ids(given: Any, name: str) -> list[int]:
     try:
-        return list(map(operator.index, None if isinstance(given, bytes) else given))  # type: ignore[arg-type]
+        return list(map(operator.index, None if isinstance(given, _NOT_IDS) else given))  # type: ignore[arg-type]
     except TypeError:
         raise SpecDecError(f"{name} is neither a string nor a list of token ids: {given!r:.60}") from None
+
+
+def unpadded(ids: list[int], *pads: int | None) -> list[int]:
+    """Without the padding at either end, which a batch from a tokenizer has."""
+    real = [place for place, token in enumerate(ids) if token not in pads]
+    return ids[real[0] : real[-1] + 1] if real else []
 
 
 def check_text(text: str, name: str) -> str:

@@ -1,10 +1,9 @@
 """From text on the target's side to token ids: prefixes, banned words, and targets to score."""
 
 from collections.abc import Sequence
-from itertools import dropwhile
 from typing import Any
 
-from specdec.api.sources import CHARACTERS_A_TOKEN, check_text, token_ids
+from specdec.api.sources import CHARACTERS_A_TOKEN, check_text, token_ids, unpadded
 from specdec.data.tokenizers import Tokenizer
 from specdec.decoding.policy import check_ids
 from specdec.decoding.settings import Settings
@@ -38,7 +37,7 @@ class TargetReader:
             closing = [token for token in self._encode("", name) if token in self.generation.eos][-1:]
             ids = self._opening(settings) + self._bare(target, name) + closing
         else:
-            ids = list(dropwhile((self.pad, _IGNORED_LABEL).__contains__, token_ids(target, name)[::-1]))[::-1]
+            ids = unpadded(token_ids(target, name), self.pad, _IGNORED_LABEL)
         if not ids:
             raise SpecDecError(f"{name} has no tokens, so there is nothing to score.")
         return list(check_ids(name, ids, self.architecture.vocab_size))

@@ -15,6 +15,8 @@ import torch
 
 import specdec
 from specdec.decoding.request import Request
+from specdec.models.io.checkpoint import GenerationConfig
+from specdec.models.io.folder import write_folder
 from tests import commands, tiny
 
 SOURCES, SETTINGS = tiny.sources(24), {"min_new_tokens": 12, "max_new_tokens": 12}
@@ -174,6 +176,21 @@ def test_a_pickled_decoder_loads_itself_again(expected, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     results = pickle.loads(pickled).generate(SOURCES, block_size=3, **SETTINGS)
     assert [one.text for one in results] == [one.text for one in expected] and results[0].drafted
+
+
+def test_a_pickled_decoder_does_not_become_another_model(tmp_path):
+    def save():
+        write_folder(tmp_path / "model", network, GenerationConfig(tiny.EOS, [tiny.EOS]), [], {})
+
+    network = tiny.network()
+    save()
+    pickled = pickle.dumps(specdec.load(tmp_path / "model"))
+    save()
+    assert pickle.loads(pickled).generate([[5, tiny.EOS]], max_new_tokens=1)
+    network.embedding.data += 0.1
+    save()
+    with pytest.raises(specdec.SpecDecError, match="other weights"):
+        pickle.loads(pickled)
 
 
 PROGRAM = """

@@ -95,8 +95,22 @@ def test_a_result_says_that_its_source_was_cut_and_a_huge_one_is_never_tokenised
 def test_padding_at_either_end_of_token_ids_is_dropped(decoder):
     first, second, _ = decoder.tokenizer.encode(TEXTS)
     assert ids(decoder, [[*first, PAD, PAD], [PAD, *second]]) == ids(decoder)[:2]
-    padded, plain = (decoder.score([first], [target]) for target in ([5, tiny.EOS, PAD, -100], [5, tiny.EOS]))
+    batch = {
+        "input_ids": [[*first, 7], [7, *second]],
+        "attention_mask": [[1] * len(first) + [0], [0] + [1] * len(second)],
+    }
+    assert ids(decoder, batch) == ids(decoder)[:2]
+    padded, plain = (decoder.score([first], [target]) for target in ([PAD, 5, tiny.EOS, PAD, -100], [5, tiny.EOS]))
     assert padded == plain
+
+
+def test_what_only_looks_like_a_list_of_sources_is_refused(decoder):
+    assert ids(decoder, torch.tensor([[5, tiny.EOS]])) == ids(decoder, [[5, tiny.EOS]])
+    for sources in ({"text": ["a dog"]}, torch.tensor(5), [{5, tiny.EOS}], [bytearray(b"\5")]):
+        with pytest.raises(specdec.SpecDecError, match="a list of"):
+            decoder.generate(sources)
+    with pytest.raises(specdec.SpecDecError, match="prefix has 4,000,000 characters"):
+        decoder.generate(["a dog"], prefix="dog " * 10**6)
 
 
 @pytest.mark.parametrize("settings", [{}, {"prefix": "a dog "}, {"num_beams": 2, "num_return_sequences": 2}])

@@ -1,6 +1,7 @@
 """The tokenizers of Hugging Face checkpoints. `transformers` builds them, and the cache saves its slow import."""
 
 import json
+import os
 import re
 import threading
 from collections.abc import Sequence
@@ -26,6 +27,9 @@ _OTHERS = ("target_vocab.json", "merges.txt", "target.spm", _OPTIONS, "special_t
 _CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # lose their spaces, in this order
 _PROBE = " Two  spaces\n é 日本 </s><mask> <extra_id_0> " + "the".join(_CLEANED_UP)
 _BUILT, _BUILDERS = "built.json", ("transformers", "tokenizers")
+_LOCK = threading.Lock()  # `transformers` resets options as it encodes, and threads share them
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it does not have
+    os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -38,7 +42,6 @@ class AutomaticTokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        self._lock = threading.Lock()  # `transformers` resets options as it encodes, and threads share them
         self._files = {name: self.folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).exists()}
         self._config = _optional_json(folder / "config.json")
         key = [self._files, *map(self._config.get, ("model_type", "tokenizer_class")), *map(version, _BUILDERS)]
@@ -90,7 +93,7 @@ class AutomaticTokenizer:
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if self._pipeline:
             return [encoding.ids for encoding in self._pipeline.encode_batch_fast(list(texts))]
-        with self._lock:
+        with _LOCK:
             return self._original(list(texts), verbose=False)["input_ids"] if texts else []
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
@@ -98,7 +101,7 @@ class AutomaticTokenizer:
             return self.encode(texts)
         if self.language_field and not self._original.tgt_lang:
             raise SpecDecError(f"The tokenizer in {self.folder} names no tgt_lang. Set it in tokenizer_config.json.")
-        with self._lock:
+        with _LOCK:
             return self._original(text_target=list(texts), verbose=False)["input_ids"] if texts else []
 
     def with_languages(self, ids: list[int], source: str | None, target: str | None) -> list[int]:
@@ -116,7 +119,7 @@ class AutomaticTokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         words = [token for token in ids if token not in self._codes]
         try:
-            with self._lock:
+            with _LOCK:
                 return (self._pipeline or self._original).decode(words, skip_special_tokens=True)
         except (ValueError, IndexError) as error:
             raise SpecDecError(f"The model wrote a token that the tokenizer in {self.folder} lacks.") from error

@@ -1,6 +1,7 @@
 """`task=score`: score a ready file of outputs against a split's references. It needs no model, nor PyTorch."""
 
 import logging
+import re
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from specdec.tasks import examples
 log = logging.getLogger(__name__)
 
 _SYSTEM = "input"
+_RECORD = re.compile(r'\{\s*".*\}|[^\t]*\t.*', re.S)  # a JSON object, or a row of TSV
 
 
 def run(config: Config) -> dict[str, float]:
@@ -32,6 +34,11 @@ def run(config: Config) -> dict[str, float]:
     sources, references, read = examples.read_split(replace(data, limit=None), options.split)
     assert references is not None
     outputs = _outputs(file, data.encoding, len(sources), data.limit)
+    written = list(filter(None, outputs))
+    if written and all(map(_RECORD.fullmatch, written)) and not any(_RECORD.fullmatch(one[0]) for one in references):
+        raise SpecDecError(
+            f"{file} holds JSON records or columns. Give a file with only an output's text on each line."
+        )
     texts = examples.Texts(sources[: data.limit], references[: data.limit], read + [file] * file.is_file())
     [scored] = examples.with_metrics(config, {"": texts})
     scored.spare([folder / f"report{ending}" for ending in (".json", *ENDINGS)])

@@ -64,6 +64,8 @@ def test_another_encoding_is_read_once_a_key_names_it(tmp_path, write, encoding)
 def test_the_message_for_another_encoding_gives_the_key(tmp_path, write):
     write(tmp_path)
     assert read(tmp_path / "set") == PAIRS
+    with pytest.raises(SpecDecError, match=r"is in UTF-8, and data\.encoding is cp1252"):
+        read(tmp_path / "set", encoding="cp1252")
     file = files_in(tmp_path)[0]
     file.write_bytes(file.read_bytes().decode().encode("cp1252"))
     with pytest.raises(SpecDecError, match=r"data\.encoding"):

@@ -88,6 +88,9 @@ def test_outputs_as_people_save_them_are_scored_alike(content, more, count, scor
     [
         (OUTPUTS[::2], "", "has 2 lines, and there are 3 examples"),
         ([*OUTPUTS, "more"], "", "has 4 lines"),
+        ([json.dumps({"de": text}) for text in OUTPUTS], "", "JSON records or columns"),
+        ([f"H-{n}\t-0.5\t{text}" for n, text in enumerate(OUTPUTS)], "", "JSON records or columns"),
+        (OUTPUTS, "data.encoding=cp1252", "outputs.txt is in UTF-8"),
         (OUTPUTS, "input=null", "Set input"),
         (OUTPUTS, "input=absent.txt", "Cannot read absent.txt"),
         (OUTPUTS, "evaluation.metric=none", "needs a metric"),
@@ -101,6 +104,12 @@ def test_what_cannot_be_scored_is_refused(outputs, typed, advice, scoring, tmp_p
     with pytest.raises(SpecDecError, match=re.escape(advice)):
         run_directly(*scoring(outputs), *filter(None, [typed]))
     assert not (tmp_path / "report.json").exists()
+
+
+def test_outputs_may_be_json_where_the_references_are(scoring, tmp_path):
+    texts = [json.dumps({"de": text}) for text in REFERENCES]
+    run_directly(*scoring(texts, texts))
+    assert figures(tmp_path)["bleu"] == pytest.approx(100)
 
 
 def test_the_outputs_are_never_written_over(scoring, tmp_path):

@@ -60,7 +60,7 @@ def arriving_lines(
     pending, count = "", 0
     with reporting_damage(name):
         head = stream.read1(_CHUNK)
-        encoding = marked_encoding(head) or encoding or "utf-8"
+        encoding = stated_encoding(head, encoding, name) or "utf-8"
         try:
             for text in codecs.iterdecode(chain([head], iter(lambda: head and stream.read1(_CHUNK), b"")), encoding):
                 if "\0" in text:
@@ -82,9 +82,14 @@ def arriving_lines(
         yield [last.lstrip(BOM) if exact else tidied(last)]
 
 
-def marked_encoding(head: bytes) -> str | None:
-    """The encoding that a byte-order mark at the start of `head` declares."""
-    return name if (name := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32") else None
+def stated_encoding(head: bytes, key: str | None, name: str | Path) -> str | None:
+    """That of a byte-order mark, or else `key`. One key serves all of a command's files, so it may not fit this one."""
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    text = codecs.utf_8_decode(head, "replace")[0]
+    if key and not (codecs.lookup(key).name.startswith("utf") or text.isascii() or UNFINISHED in text):
+        raise SpecDecError(f"{name} is in UTF-8, and data.encoding is {key}. Save all the files as UTF-8.")
+    return key
 
 
 def tidied(line: str) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from specdec.data.formats.base import Split, TextExample, lacking
-from specdec.data.formats.lines import clean, marked_encoding, open_binary, reporting_damage
+from specdec.data.formats.lines import clean, open_binary, reporting_damage, stated_encoding
 from specdec.errors import SpecDecError
 
 if TYPE_CHECKING:
@@ -80,7 +80,7 @@ def _units(file: Path, encoding: str | None) -> Iterator["Element"]:
 
     with open_binary(file) as stream, reporting_damage(file):
         head = stream.peek(4)  # type: ignore[attr-defined]
-        encoding = marked_encoding(head) or encoding
+        encoding = stated_encoding(head, encoding, file)
         stream.read(len(head) - len(head.removeprefix(codecs.BOM_UTF8).lstrip()))  # XML allows no blank line first
         try:
             source = codecs.EncodedFile(stream, "utf-8", encoding) if encoding else stream

@@ -70,7 +70,9 @@ def _train(config: Config, ranks: Ranks, make_logger: Callable[[], Loggers] = Lo
         fit(trainer, module, data, checkpoint)
         if not ranks.first:
             return None
-        if trainer.global_step < trainer.max_steps and config.trainer.get("max_time"):
+        if (
+            trainer.should_stop and trainer.global_step < trainer.estimated_stepping_batches
+        ):  # by max_time or a callback
             log.warning("Stopped after update %s. The same command goes on.", f"{trainer.global_step:,}")
         if isinstance(module, Seq2SeqModule) and not trial:
             scores = _write_model(output_dir, module, tokenizer, provenance)

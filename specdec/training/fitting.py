@@ -30,7 +30,10 @@ from specdec.training.validation import KeepLogged
 log = logging.getLogger(__name__)
 
 # Lightning's advice that does not apply: the DataModule resumes its own stream, and batches need no workers.
-_ADVICE = r".*(does not have many workers|LeafSpec|exists and is not empty|sync_dist=True|have no logger|Timer|srun)"
+_ADVICE = (
+    r".*(does not have many workers|LeafSpec|exists and is not empty|sync_dist=True|have no logger|Timer|srun"
+    r"|smaller than the logging interval)"
+)
 _COUNTS = {
     **dict.fromkeys(("max_steps", "val_check_interval", "accumulate_grad_batches"), Count | None),
     **dict.fromkeys(("log_every_n_steps", "num_sanity_val_steps"), Whole | None),

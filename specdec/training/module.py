@@ -1,6 +1,7 @@
 """What the verifier's and the drafter's LightningModules share: a true per-token loss, optimisation and saving."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +12,7 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 from torch.nn.functional import cross_entropy
-from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from specdec.config.training import OptimisationConfig, ValidationConfig
 from specdec.data.batching import Batch, reseed
@@ -25,13 +26,14 @@ from specdec.models.io.folder import MODEL_TYPE, folder_config, model_type, writ
 from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.layers import Layer
 from specdec.storage.records import read_json, write_record
-from specdec.training.arguments import plain, section, supply
-from specdec.training.optimisation import BUILT_IN, Clipping
+from specdec.training.arguments import parameters, plain, section, supply
+from specdec.training.optimisation import BUILT_IN, Clipping, rescheduled
 from specdec.training.validation import Validating
 
 FORMAT_VERSION = 1  # of samples.json
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+_BY_LENGTH = {"total_steps", "warmup_steps"}  # a scheduler's arguments that may follow from the length of the run
 
 Options = Mapping[str, Any] | None
 
@@ -89,6 +91,7 @@ class Seq2SeqModule(Validating, Clipping):
         self._update: list[Tensor] = []  # (loss, its weight, target tokens) of each batch since the last update
         self._update_began = 0.0
         self._scheduled_steps: int | None = None  # `total_steps` when it last trained
+        self._scheduler_id = 0
         Settings.resolve(self.settings(), self.generation.defaults)
 
     def token_losses(self, logits: Tensor, labels: Tensor) -> Tensor:
@@ -118,29 +121,44 @@ class Seq2SeqModule(Validating, Clipping):
                 raise SpecDecError(f"torch.compile does not take {options}: {error}") from error
 
     def configure_optimizers(self) -> Any:
-        given, total = self.optimisation, self.total_steps
+        given = self.optimisation
         rates = {"lr": given.learning_rate, "betas": tuple(given.betas), "eps": given.epsilon}
         weights = [weight for weight in self.parameters() if weight.requires_grad]
         optimizer = supply(self.make_optimizer, weights, module=self, weight_decay=given.weight_decay, **rates)
-        warmup = given.warmup_steps if self._warmup_given or not total else min(given.warmup_steps, total // 10)
-        scheduler = supply(self.make_scheduler, optimizer, warmup_steps=warmup, total_steps=total)
+        scheduler, criterion = self._schedule(optimizer), f"valid/{self.criterion}"
         timing: dict[str, Any] = {"interval": "step"}
-        if isinstance(scheduler, ReduceLROnPlateau):  # it steps after each validation
+        if isinstance(scheduler, ReduceLROnPlateau):
             if scheduler.mode != "max":
-                raise SpecDecError(f"valid/{self.criterion} is better when higher. Give ReduceLROnPlateau mode=max.")
-            every = self.trainer.val_check_interval
-            timing = {"interval": "step", "frequency": every} if type(every) is int else {"interval": "epoch"}
-            timing["monitor"] = f"valid/{self.criterion}"
+                raise SpecDecError(f"{criterion} is better when higher. Give ReduceLROnPlateau mode=max.")
+            # Lightning counts a frequency within each epoch, and would miss validations. `on_validation_end` steps it.
+            timing |= {"monitor": criterion, "frequency": sys.maxsize}
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, **timing}}
+
+    def _schedule(self, optimizer: torch.optim.Optimizer) -> Any:
+        warmup, total = self.optimisation.warmup_steps, self.total_steps
+        if total and not self._warmup_given:
+            warmup = min(warmup, total // 10)
+        scheduler = supply(self.make_scheduler, optimizer, warmup_steps=warmup, total_steps=total)
+        self._scheduler_id = id(scheduler)  # the object would keep the module from being pickled
+        return scheduler
+
+    def _own_schedules(self, plateau: bool) -> list[Any]:
+        """The Trainer's entry for the scheduler made here, and not one from a subclass's `configure_optimizers`."""
+        configs = self.trainer.lr_scheduler_configs
+        return [one for one in configs if id(one.scheduler) == self._scheduler_id and one.reduce_on_plateau == plateau]
 
     def on_train_start(self) -> None:
         self._update.clear()
         before, self._scheduled_steps = self._scheduled_steps, self.total_steps
-        for config in self.trainer.lr_scheduler_configs if self.global_step and before != self.total_steps else ():
-            # The restored rate is the old schedule's, which a finished run may have brought to zero.
-            if isinstance(scheduler := config.scheduler, LambdaLR):
-                for group, share in zip(scheduler.optimizer.param_groups, scheduler.lr_lambdas, strict=True):
-                    group["lr"] = group["initial_lr"] * share(scheduler.last_epoch)
+        # What was restored follows the old length: a finished run may have brought its rate to zero.
+        if self.global_step and before != self.total_steps and parameters(self.make_scheduler) & _BY_LENGTH:
+            for config in self._own_schedules(plateau=False):
+                config.scheduler = rescheduled(config.scheduler, self._schedule)
+
+    def on_validation_end(self) -> None:
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            for config in self._own_schedules(plateau=True):
+                config.scheduler.step(self.latest_scores[f"valid/{self.criterion}"])
 
     def training_step(self, batch: Batch, batch_idx: int = 0) -> Tensor:
         if not self._update:

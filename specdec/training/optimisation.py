@@ -1,5 +1,6 @@
 """How weights are updated: the batches of an update, the built-in optimisers and schedules, and clipping."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -70,6 +71,18 @@ def _warmed_up(optimizer: Optimizer, warmup_steps: int, afterwards: Callable[[fl
         return afterwards(peak, step)
 
     return LambdaLR(optimizer, lambda step: rate(step) / peak)
+
+
+def rescheduled(old: Any, schedule: Callable[[Optimizer], Any]) -> Any:
+    """A new scheduler for the optimiser of `old`, which has made as many steps."""
+    for group in old.optimizer.param_groups:
+        group["lr"] = group["initial_lr"]
+    new = schedule(old.optimizer)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # before the optimiser's
+        for _ in range(old.last_epoch):
+            new.step()
+    return new
 
 
 BUILT_IN: dict[str, Callable[..., Any]] = {one.__name__: one for one in (adamw, muon, inverse_sqrt, linear)}

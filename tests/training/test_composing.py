@@ -123,7 +123,15 @@ def test_a_run_of_epochs_goes_on_and_a_callbacks_figure_is_its_objective(tmp_pat
         said = capsys.readouterr().err
         assert f"valid/updates: {epochs}.0" in said
     assert "Give EarlyStopping mode=max" in said
-    assert "trainer.max_epochs was 2" in refusal(tmp_path, *command, "+trainer.max_epochs=1")
+    run(
+        tmp_path,
+        *command,
+        "+trainer.max_epochs=9",
+        "trainer.val_check_interval=1",
+        "callbacks.early_stopping.stopping_threshold=101",
+    )
+    assert "Stopped after update 3" in capsys.readouterr().err
+    assert "trainer.max_epochs was 9" in refusal(tmp_path, *command, "+trainer.max_epochs=1")
 
 
 def test_loggers_that_hydra_would_merge_are_refused(tmp_path):

@@ -123,6 +123,28 @@ def test_lightnings_own_checkpoints_resume_exactly(verifier, tmp_path):
     same_weights(resumed, whole)
 
 
+def test_a_stock_schedule_is_stretched_to_a_longer_run(verifier, tmp_path):
+    def fitted(steps, **resume):
+        cycle = partial(torch.optim.lr_scheduler.OneCycleLR, max_lr=1e-3)
+        fitter = trainer(max_steps=steps)
+        fitter.fit(DrafterModule(verifier, scheduler=cycle), corpus(), **resume)
+        return fitter
+
+    fitted(2).save_checkpoint(tmp_path / "short.ckpt")
+    longer, whole = fitted(5, ckpt_path=tmp_path / "short.ckpt"), fitted(5)
+    assert longer.callback_metrics["train/learning_rate"] == whole.callback_metrics["train/learning_rate"]
+
+
+@pytest.mark.parametrize(
+    "when", [{"val_check_interval": 2, "check_val_every_n_epoch": None}, {"check_val_every_n_epoch": 2}]
+)
+def test_a_plateau_is_looked_for_after_each_validation_whatever_the_epochs(verifier, when):
+    plateau = partial(torch.optim.lr_scheduler.ReduceLROnPlateau, mode="max")
+    fitter = trainer(max_epochs=4, limit_train_batches=1, **when)
+    fitter.fit(DrafterModule(verifier, scheduler=plateau, decoding=SHORT), corpus())
+    assert fitter.lr_scheduler_configs[0].scheduler.last_epoch == 2
+
+
 @pytest.mark.parametrize(("precision", "dtype"), [("bf16-true", torch.bfloat16), ("64-true", torch.float64)])
 def test_weights_of_another_width_train_validate_and_save(verifier, tmp_path, precision, dtype):
     module = DrafterModule(verifier)

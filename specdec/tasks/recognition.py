@@ -71,7 +71,8 @@ def read_corpus(config: Config) -> tuple[list[str], References]:
     data, split = config.data, config.evaluation.split
     path = corpora_folder(data.root) / Path(str(getattr(data, split, ""))).expanduser()
     if (path / "manifest.jsonl").exists():
-        data = replace(data, **{split: str((path / "manifest.jsonl").absolute())})
+        found: dict[str, Any] = {split: str((path / "manifest.jsonl").absolute())}
+        data = replace(data, **found)
     elif path.name.lower() == "librispeech" and not path.exists():
         raise SpecDecError(
             f"There is no {path}. Unpack test-other.tar.gz from https://www.openslr.org/12 there, or set data.test."

@@ -135,7 +135,7 @@ def _write_each(job: _Job, recordings: Recordings, files: Mapping[str, Path], ag
 def _write_together(job: _Job, recordings: Recordings, output: Path) -> None:
     """A line for each. They are saved as they come, and put in the recordings' order at the end."""
     kind = _kind(output)
-    with ResumableOutput(output, job.record(), _whole_lines) as partial:
+    with ResumableOutput(output, job.record()) as partial:
         saved = (line.decode() for line in partial.partial.read_bytes().splitlines(keepends=True))
         lines = {json.loads(line)["audio"] if kind == "jsonl" else line.partition("\t")[0]: line for line in saved}
         left = {name: file for name, file in recordings.items() if name not in lines}
@@ -143,11 +143,6 @@ def _write_together(job: _Job, recordings: Recordings, output: Path) -> None:
             lines[name] = _line(kind, name, transcript)
             partial.append(lines[name])
         write_text(partial.partial, "".join(lines.get(name, "") for name in recordings))
-
-
-def _whole_lines(file: Path) -> tuple[int, int]:
-    count = file.read_bytes().count(b"\n")
-    return count, count
 
 
 def _kind(output: Path) -> str:

@@ -69,8 +69,8 @@ class WindowRequests:
             given |= {"do_sample": True, "temperature": temperature, "num_beams": 1, "block_size": 0}
         prompt = [self.generation.previous_text, *previous] if previous else []
         prefix = [] if language is None else [token for (token,) in choices]
-        rules = self._rules(choices, timed)
-        given |= {"logits_processors": [*rules, *given.get("logits_processors", ())], "target_prefix": prefix}
+        processors = [*self._rules(choices, timed), *self.given.get("logits_processors", ())]
+        given |= {"logits_processors": processors, "target_prefix": prefix}
         request = self._request(window, prompt, {"seed": 0} | given, stream)
         request.limit = min(len(choices) + (self.settings.max_new_tokens or self.text_positions), request.limit)
         return request

@@ -34,7 +34,7 @@ class AcceleratedGenerate:
         # A class may have a `generate` of its own around the common one, as Whisper has for long recordings. That
         # runs on a stand-in with the same modules, whose `super().generate` leads to `decode`.
         stand_in = copy.copy(self.mirror.model)
-        stand_in.__class__ = _redirected(type(stand_in))
+        stand_in.__class__ = _redirected(stand_in.__class__)
         stand_in._decode = self.decode
         return type(stand_in).generate(stand_in, *args, **kwargs)
 
@@ -53,7 +53,7 @@ class AcceleratedGenerate:
 
     def _on_engine(self, given: dict[str, Any]) -> Any:
         model, streamer = self.mirror.model, given.get("streamer")
-        inputs = given.get(model.main_input_name) if given.get("inputs") is None else given["inputs"]
+        inputs: Any = given.get(model.main_input_name) if given.get("inputs") is None else given["inputs"]
         check_arguments(model, given, inputs)
         engine = self.mirror.engine()
 

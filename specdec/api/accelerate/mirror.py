@@ -39,6 +39,9 @@ class Options(NamedTuple):
 
 
 class Mirror:
+    _engine: Engine | None
+    _seen: "_Fingerprint | None"  # of the weights that it was built from
+
     def __init__(self, model: Any, options: Options) -> None:
         if hasattr(model, "merge_and_unload"):
             raise SpecDecError("This model has an adapter. Merge it first: model = model.merge_and_unload().")
@@ -106,8 +109,7 @@ class Mirror:
 
     def __setstate__(self, state: tuple[Any, Options]) -> None:
         self.model, self.options = state
-        self._engine: Engine | None = None
-        self._seen: _Fingerprint | None = None
+        self._engine = self._seen = None
         self._fault = ""  # why there is no engine for what was seen
         self._new_lock()
         renew_after_fork(self, Mirror._new_lock)

@@ -127,7 +127,7 @@ class Completion:
         if self.given.get("split"):
             texts = (source for source in self.sources if isinstance(source, str))
             sentences = (len(split_sentences(text, self.given.get("source_language"))[0]) for text in texts)
-            self._check_size(await asyncio.to_thread(sum, sentences), "sentences")
+            self._check_size(await asyncio.to_thread(lambda: sum(sentences)), "sentences")
         if self._in_one_piece or not (self.body.stream or self._stops or self.body.logprobs):
             results = await self.decoder.agenerate(self.sources, **self.given)
             outputs = zip(self.choices, (one for result in results for one in result.hypotheses), strict=True)

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 import specdec
-from specdec.data.audio import read_audio
+from specdec.data.audio import read_audio, stated_seconds
 from specdec.data.corpora.standard import corpora_folder, open_split
 from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.metrics.speech import NormalisedErrorRate
@@ -145,7 +145,7 @@ def parity(options: argparse.Namespace) -> None:
 
 
 def long(options: argparse.Namespace) -> None:
-    files, references = _corpus("long", 1)
+    files, references = _longest()
     systems = {
         "faster-whisper float32": partial(faster_whisper, options, "float32"),
         "specdec exact": partial(ours, options, "exact"),
@@ -169,7 +169,7 @@ def silence(options: argparse.Namespace) -> None:
 
 
 def memory(options: argparse.Namespace) -> None:
-    samples = _samples(_corpus("long", 1)[0][0])
+    samples = _samples(_longest()[0][0])
     with tempfile.TemporaryDirectory() as folder:
         jobs = [(_written(Path(folder, f"{minutes}.wav"), samples, 60 * minutes), True) for minutes in (6, 60)]
         [(short, hour)] = take_turns({"specdec": partial(ours, options, "exact")}, jobs, _FALLBACK).values()
@@ -199,6 +199,11 @@ def _corpus(name: str, limit: int) -> tuple[list[str], list[list[str]]]:
     examples = list(open_split(str(folder.absolute() / "manifest.jsonl"), ("audio", "text")).examples())
     chosen = examples[:: max(1, len(examples) // limit)][:limit]
     return [str(folder / file) for file, _ in chosen], [references for _, references in chosen]
+
+
+def _longest() -> tuple[list[str], list[list[str]]]:
+    file, references = max(zip(*_corpus("long", 99), strict=True), key=lambda example: stated_seconds(Path(example[0])))
+    return [file], [references]
 
 
 def _samples(file: str) -> np.ndarray:

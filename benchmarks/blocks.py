@@ -11,7 +11,7 @@ from benchmarks.turns import repeat
 from benchmarks.workloads import Workload, parser_for, print_setting, run
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.engine import Engine
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 
 
 def make_useless(engine: Engine) -> None:

@@ -12,8 +12,8 @@ from benchmarks import peers
 from benchmarks.turns import repeat
 from benchmarks.workloads import Workload, log, parser_for, print_setting, run
 from specdec.errors import SpecDecError
+from specdec.evaluation.reports.tables import print_table
 from specdec.evaluation.scorer import Scorer
-from specdec.evaluation.tables import print_table
 
 ORACLE = "transformers greedy"
 

@@ -5,8 +5,8 @@ import time
 
 import specdec
 from benchmarks.workloads import Workload, parser_for, print_setting, run
+from specdec.evaluation.reports.tables import print_table
 from specdec.evaluation.systems import System
-from specdec.evaluation.tables import print_table
 from specdec.evaluation.timing import take_turns
 
 

@@ -9,7 +9,7 @@ import torch
 import specdec
 from benchmarks.workloads import Workload, parser_for, print_setting, run
 from specdec.api.pretrained import read_model
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 from specdec.models.transformer import Transformer
 
 

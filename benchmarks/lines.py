@@ -10,7 +10,7 @@ from pathlib import Path
 
 from specdec.data.corpora.toy import toy_root
 from specdec.data.formats.lines import read_lines
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 
 
 def measure(count: int, folder: Path) -> tuple[float, float]:

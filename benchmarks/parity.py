@@ -10,7 +10,7 @@ import specdec
 from benchmarks import peers
 from benchmarks.workloads import Workload, log, parser_for, print_setting, run
 from specdec.console import progress
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 
 NEAR_TIE = 1e-4  # two logits this close may come out in either order in float32
 

@@ -5,7 +5,7 @@ from html import escape
 from pathlib import Path
 
 import specdec
-from specdec.evaluation.trace import Piece, trace
+from specdec.evaluation.reports.trace import Piece, trace
 from specdec.storage.files import write_text
 
 SOURCE = "The bridge reopens on Monday, after two years of repairs, and the city expects about 40,000 cars a day."

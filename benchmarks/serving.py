@@ -28,7 +28,7 @@ from benchmarks.workloads import Workload, parser_for, print_setting, run
 from specdec.config.serve import ServeConfig
 from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 
 CLIENTS = 16
 _MALFORMED = (b"{", b"[]", b'{"prompt": 5}', b'{"prompt": "a", "max_tokens": -1}', b'{"prompt": [-7]}', b"\xff\xfe")

@@ -24,7 +24,7 @@ from specdec.data.corpora.standard import corpora_folder, open_split
 from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.metrics.speech import NormalisedErrorRate
 from specdec.evaluation.provenance import provenance
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 from specdec.models.io.locating import locate
 from specdec.models.spectrogram import SAMPLE_RATE
 from specdec.storage.cache import cached

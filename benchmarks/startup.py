@@ -8,7 +8,7 @@ from statistics import median
 
 from benchmarks import peers
 from benchmarks.workloads import Workload, parser_for, run
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 from specdec.models.io.locating import locate
 
 _REPORT = """

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.limits import peak_flops
 from specdec import cli
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 from specdec.tasks import train
 
 _WARM_UP, _TIMED, _COUNTED = 100, 60, 8  # updates

@@ -21,7 +21,7 @@ from specdec.data.corpora.standard import open_split
 from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import provenance
-from specdec.evaluation.report import describe
+from specdec.evaluation.reports.report import describe
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import cached
 

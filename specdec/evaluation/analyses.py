@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from specdec.config.evaluation import BASELINES
 from specdec.evaluation.bench import Bench
 from specdec.evaluation.memory import peak_bytes, weight_bytes
-from specdec.evaluation.plots import Panel, Point
-from specdec.evaluation.report import INTERVALS, Figures, column, figures_table, footnotes
+from specdec.evaluation.reports.plots import Panel, Point
+from specdec.evaluation.reports.report import INTERVALS, Figures, column, figures_table, footnotes
+from specdec.evaluation.reports.tables import Cell, Number, Table
 from specdec.evaluation.systems import drafter_network
-from specdec.evaluation.tables import Cell, Number, Table
 from specdec.evaluation.timing import interval
 
 _MIB = 1 << 20

@@ -16,7 +16,7 @@ from specdec.evaluation.examples import Examples
 from specdec.evaluation.metrics import sacre
 from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.provenance import provenance
-from specdec.evaluation.report import Figures
+from specdec.evaluation.reports.report import Figures
 from specdec.evaluation.rounds import tokens_per_round, written
 from specdec.evaluation.systems import System
 from specdec.evaluation.timing import interval, take_turns

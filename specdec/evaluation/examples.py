@@ -8,7 +8,7 @@ from typing import Any
 
 from specdec.errors import SpecDecError
 from specdec.evaluation.metrics.paper import PaperBleu
-from specdec.evaluation.report import Figures
+from specdec.evaluation.reports.report import Figures
 from specdec.evaluation.scorer import Scorer
 from specdec.evaluation.significance import significance
 from specdec.storage.cache import digest

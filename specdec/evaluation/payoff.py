@@ -7,10 +7,10 @@ from typing import Any
 
 from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request
-from specdec.evaluation.report import INTERVALS
+from specdec.evaluation.reports.report import INTERVALS
+from specdec.evaluation.reports.tables import Cell, Number, Table
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.systems import System
-from specdec.evaluation.tables import Cell, Number, Table
 from specdec.evaluation.timing import Timed, interval, take_turns
 
 _WORTHWHILE = 1.05  # less than this is within the noise of a short measurement

@@ -13,7 +13,7 @@ from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
-from specdec.evaluation.report import title
+from specdec.evaluation.reports.report import title
 
 SYSTEMS = ("greedy", "beam", "specdec", "specdec_relaxed", "drafter_only")
 NEED_A_DRAFTER = SYSTEMS[2:]

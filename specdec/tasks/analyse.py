@@ -8,8 +8,8 @@ from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.errors import SpecDecError, unknown
 from specdec.evaluation.analyses import ANALYSES, Study
-from specdec.evaluation.plots import save_plot
-from specdec.evaluation.report import title
+from specdec.evaluation.reports.plots import save_plot
+from specdec.evaluation.reports.report import title
 from specdec.evaluation.systems import SYSTEMS
 from specdec.storage.records import write_record
 from specdec.tasks import benches

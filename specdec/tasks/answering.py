@@ -17,7 +17,7 @@ from specdec.data.inputs.base import Entry, Input, Output
 from specdec.data.prepared import chunks
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
-from specdec.evaluation.trace import print_trace
+from specdec.evaluation.reports.trace import print_trace
 
 _SCORED = ("text", "score", "logprobs", "token_ids", "finish_reason", "truncated")
 _BLANK = Generation("", [], "eos", 0, 0, 0, 0.0, [])

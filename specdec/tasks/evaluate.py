@@ -11,13 +11,13 @@ from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.data.formats.lines import one_line
 from specdec.evaluation.bench import Bench, Outcome
-from specdec.evaluation.page import Shown, render
 from specdec.evaluation.phases import time_shares
-from specdec.evaluation.report import FORMAT_VERSION, Figures, Report, differences, overview, results
+from specdec.evaluation.reports.page import Shown, render
+from specdec.evaluation.reports.report import FORMAT_VERSION, Figures, Report, differences, overview, results
+from specdec.evaluation.reports.tables import ENDINGS
+from specdec.evaluation.reports.trace import trace
 from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length
 from specdec.evaluation.systems import SHORT_NAMES, SYSTEMS, System
-from specdec.evaluation.tables import ENDINGS
-from specdec.evaluation.trace import trace
 from specdec.storage.files import write_text
 from specdec.storage.records import write_record
 from specdec.tasks import benches, recognition

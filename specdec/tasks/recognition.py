@@ -19,7 +19,7 @@ from specdec.evaluation.metrics.base import References
 from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.metrics.speech import NormalisedErrorRate
 from specdec.evaluation.provenance import provenance
-from specdec.evaluation.report import FORMAT_VERSION, Figures, figures_table, footnotes, titles
+from specdec.evaluation.reports.report import FORMAT_VERSION, Figures, figures_table, footnotes, titles
 from specdec.evaluation.timing import Timed, interval, take_turns
 from specdec.models.io.locating import locate, locate_base
 from specdec.storage.files import ensure_writable, write_text

@@ -9,8 +9,8 @@ from specdec.config import Config
 from specdec.data.formats.lines import read_lines
 from specdec.errors import SpecDecError
 from specdec.evaluation.provenance import software
-from specdec.evaluation.report import FORMAT_VERSION, results
-from specdec.evaluation.tables import ENDINGS
+from specdec.evaluation.reports.report import FORMAT_VERSION, results
+from specdec.evaluation.reports.tables import ENDINGS
 from specdec.storage.records import read_json, write_record
 from specdec.tasks import examples
 

@@ -10,8 +10,8 @@ from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.config.evaluation import BASELINES
 from specdec.errors import SpecDecError
-from specdec.evaluation.plots import Panel, Point, save_plot
-from specdec.evaluation.report import Figures, column, figures_table, footnotes
+from specdec.evaluation.reports.plots import Panel, Point, save_plot
+from specdec.evaluation.reports.report import Figures, column, figures_table, footnotes
 from specdec.storage.records import write_record
 from specdec.tasks import benches
 

@@ -6,9 +6,9 @@ from markdown_it import MarkdownIt
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 
-from specdec.evaluation.plots import Panel, Point, save_plot
-from specdec.evaluation.report import figures_table
-from specdec.evaluation.tables import Number, Table
+from specdec.evaluation.reports.plots import Panel, Point, save_plot
+from specdec.evaluation.reports.report import figures_table
+from specdec.evaluation.reports.tables import Number, Table
 
 AWKWARD = ["a|b", "<b>x</b>", "[red]x[/red]", "*x* _y_ `z`", "a\\", "&amp;", "$\\oops$", "[x](y)", "snake_case"]
 

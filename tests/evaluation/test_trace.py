@@ -3,8 +3,8 @@
 import pytest
 
 from specdec.decoding.request import Verdict, until_eos
+from specdec.evaluation.reports.trace import print_trace, trace
 from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_by_length, tokens_per_round
-from specdec.evaluation.trace import print_trace, trace
 from tests import tiny
 
 EOS = [0]

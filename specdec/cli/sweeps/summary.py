@@ -11,8 +11,8 @@ import numpy as np
 
 from specdec.cli.sweeps.jobs import Job
 from specdec.cli.sweeps.search import Search
-from specdec.evaluation.plots import Panel, Point, save_plot
-from specdec.evaluation.tables import ENDINGS, Cell, Number, Table
+from specdec.evaluation.reports.plots import Panel, Point, save_plot
+from specdec.evaluation.reports.tables import ENDINGS, Cell, Number, Table
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from specdec.evaluation.reports.tables import Cell, Number, Table
 from specdec.evaluation.significance import RESAMPLES, SIGNIFICANT
-from specdec.evaluation.tables import Cell, Number, Table
 
 FORMAT_VERSION = 1
 

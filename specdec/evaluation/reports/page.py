@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from specdec.evaluation.colours import looks
 from specdec.evaluation.phases import PHASES
-from specdec.evaluation.report import differences, results, titles
-from specdec.evaluation.trace import MEANINGS, Piece
+from specdec.evaluation.reports.colours import looks
+from specdec.evaluation.reports.report import differences, results, titles
+from specdec.evaluation.reports.trace import MEANINGS, Piece
 
 
 class Shown(NamedTuple):
@@ -28,7 +28,7 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    return environment.from_string(files("specdec.evaluation").joinpath("page.html").read_text(encoding="utf-8"))
+    return environment.from_string(files(__package__).joinpath("page.html").read_text(encoding="utf-8"))
 
 
 def render(report: Mapping[str, Any], examples: Sequence[Shown]) -> str:

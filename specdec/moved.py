@@ -17,6 +17,7 @@ MOVED = {
     **_under("specdec.models", "specdec.models.io", "checkpoint fairseq folder hub huggingface locating state_folder"),
     **_under("specdec.data", "specdec.data.corpora", "corpus download standard toy"),
     **_under("specdec.evaluation", "specdec.evaluation.reports", "page plots report tables trace"),
+    **_under("specdec.tasks", "specdec.tasks.parts", "benches corpora inputs"),
     "specdec.data.fairseq_tokenizers": "specdec.data.tokenizers.fairseq",
     "specdec.data.lines": "specdec.data.formats.lines",
     "specdec.decoding.row": "specdec.decoding.drafters.base",

@@ -27,7 +27,7 @@ from specdec.models.io.locating import model_files
 from specdec.models.io.state_folder import state_config, write_state_drafter
 from specdec.models.transformer import Transformer
 from specdec.storage.cache import digest
-from specdec.tasks import components, corpora, inputs
+from specdec.tasks.parts import components, corpora, inputs
 from specdec.tracking import Loggers
 from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
 from specdec.training.collecting import collect_states

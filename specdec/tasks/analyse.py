@@ -12,7 +12,7 @@ from specdec.evaluation.reports.plots import save_plot
 from specdec.evaluation.reports.report import title
 from specdec.evaluation.systems import SYSTEMS
 from specdec.storage.records import write_record
-from specdec.tasks import benches
+from specdec.tasks.parts import benches
 
 log = logging.getLogger(__name__)
 

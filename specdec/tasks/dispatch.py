@@ -12,7 +12,7 @@ from specdec.config.training import VerifierConfig
 from specdec.console import flush_results, log_to_stderr
 from specdec.errors import unknown
 from specdec.storage.files import minding_space
-from specdec.tasks import targets
+from specdec.tasks.parts import targets
 from specdec.tracking import Loggers
 
 TASKS = {

@@ -25,9 +25,9 @@ from specdec.models.io.locating import model_files
 from specdec.storage.cache import cache_root, cached, digest, is_whole
 from specdec.storage.files import ensure_writable, replacing
 from specdec.storage.records import read_record, write_record
-from specdec.tasks import inputs
-from specdec.tasks.inputs import output_settings
-from specdec.tasks.vocabularies import training_pairs, vocabulary
+from specdec.tasks.parts import inputs
+from specdec.tasks.parts.inputs import output_settings
+from specdec.tasks.parts.vocabularies import training_pairs, vocabulary
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,8 @@ from specdec.evaluation.rounds import acceptance_by_position, round_sizes, time_
 from specdec.evaluation.systems import SHORT_NAMES, SYSTEMS, System
 from specdec.storage.files import write_text
 from specdec.storage.records import write_record
-from specdec.tasks import benches, recognition
+from specdec.tasks import recognition
+from specdec.tasks.parts import benches
 from specdec.tracking import log_table
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from specdec.models.io.huggingface import write_huggingface
 from specdec.models.io.locating import locate
 from specdec.models.io.state_folder import holds_state_drafter
 from specdec.storage.records import read_json
-from specdec.tasks import inputs
+from specdec.tasks.parts import inputs
 from specdec.training.resuming import BEST_FOLDER, MODEL_FOLDER, RECIPE_FILE
 from specdec.training.selection import Kept, average, ranked
 

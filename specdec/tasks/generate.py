@@ -24,8 +24,8 @@ from specdec.errors import SpecDecError
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import digest
 from specdec.storage.files import ensure_writable
-from specdec.tasks import inputs
 from specdec.tasks.answering import Answerer, Targets, output_parts
+from specdec.tasks.parts import inputs
 
 log = logging.getLogger(__name__)
 

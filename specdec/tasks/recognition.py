@@ -24,7 +24,8 @@ from specdec.evaluation.timing import Timed, interval, take_turns
 from specdec.models.io.locating import locate, locate_base
 from specdec.storage.files import ensure_writable, write_text
 from specdec.storage.records import write_record
-from specdec.tasks import benches, corpora, inputs, transcribe
+from specdec.tasks import transcribe
+from specdec.tasks.parts import benches, corpora, inputs
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import Logger

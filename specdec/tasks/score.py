@@ -12,7 +12,7 @@ from specdec.evaluation.provenance import software
 from specdec.evaluation.reports.report import FORMAT_VERSION, results
 from specdec.evaluation.reports.tables import ENDINGS
 from specdec.storage.records import read_json, write_record
-from specdec.tasks import examples
+from specdec.tasks.parts import examples
 
 log = logging.getLogger(__name__)
 

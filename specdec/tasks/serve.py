@@ -19,7 +19,8 @@ from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.installation import missing_extra
 from specdec.models.speech import SpeechTransformer
-from specdec.tasks import inputs, transcribe
+from specdec.tasks import transcribe
+from specdec.tasks.parts import inputs
 
 if TYPE_CHECKING:
     import uvicorn

@@ -15,8 +15,8 @@ from specdec.data.corpora.toy import toy_root
 from specdec.errors import SpecDecError
 from specdec.installation import PROGRAM
 from specdec.storage.cache import cached
-from specdec.tasks.corpora import SPLITS
-from specdec.tasks.stages import experiment_behind
+from specdec.tasks.parts.corpora import SPLITS
+from specdec.tasks.parts.stages import experiment_behind
 
 log = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from specdec.data.tokenizers import Tokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io.folder import read_folder, write_folder
 from specdec.storage.cache import cache_root
-from specdec.tasks import components, inputs
-from specdec.tasks.batches import with_accumulation, with_fitted_batches
 from specdec.tasks.distill import distilled_pairs
-from specdec.tasks.recipe import OPTIONAL_KEYS, recipe_of
+from specdec.tasks.parts import components, inputs
+from specdec.tasks.parts.batches import with_accumulation, with_fitted_batches
+from specdec.tasks.parts.recipe import OPTIONAL_KEYS, recipe_of
 from specdec.tracking import Loggers
 from specdec.training import DrafterModule
 from specdec.training.fitting import check_trainer, fit

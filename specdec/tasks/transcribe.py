@@ -23,7 +23,7 @@ from specdec.errors import SpecDecError
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import digest
 from specdec.storage.files import ensure_writable, write_text
-from specdec.tasks import inputs
+from specdec.tasks.parts import inputs
 
 log = logging.getLogger(__name__)
 

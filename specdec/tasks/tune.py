@@ -13,7 +13,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.reports.plots import Panel, Point, save_plot
 from specdec.evaluation.reports.report import Figures, column, figures_table, footnotes
 from specdec.storage.records import write_record
-from specdec.tasks import benches
+from specdec.tasks.parts import benches
 
 log = logging.getLogger(__name__)
 

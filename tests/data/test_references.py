@@ -4,7 +4,7 @@ import pytest
 
 from specdec.config.data import DataConfig
 from specdec.errors import SpecDecError
-from specdec.tasks import corpora
+from specdec.tasks.parts import corpora
 from tests.data.writers import lines, parquet_bytes, save, segments, sgml_text
 
 EXAMPLES = [("a", ["A", "X"]), ("b", ["B", "Y"])]

@@ -22,7 +22,7 @@ from specdec.data.corpora import standard
 from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.corpora.standard import open_split, published
 from specdec.storage.records import write_record
-from specdec.tasks import corpora
+from specdec.tasks.parts import corpora
 from tests.data import writers
 from tests.data.writers import PAIRS
 

@@ -25,7 +25,7 @@ from specdec.evaluation.memory import peak_bytes
 from specdec.models.devices import CPU, as_device
 from specdec.models.io.checkpoint import Checkpoint
 from specdec.storage.records import write_record
-from specdec.tasks import batches
+from specdec.tasks.parts import batches
 from specdec.training import DrafterModule, adapting, glancing
 from specdec.training.batch_size import token_bytes
 from tests import tiny

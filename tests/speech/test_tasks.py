@@ -4,7 +4,8 @@ import pytest
 
 from specdec.evaluation.metrics.languages import Language
 from specdec.evaluation.metrics.speech import NormalisedErrorRate
-from specdec.tasks import inputs, transcribe
+from specdec.tasks import transcribe
+from specdec.tasks.parts import inputs
 from tests.runs import refusal, run
 from tests.speech.whispers import sound, write_wav
 

@@ -7,7 +7,7 @@ import pytest
 
 from specdec.evaluation import timing
 from specdec.evaluation.systems import System
-from specdec.tasks import inputs
+from specdec.tasks.parts import inputs
 from tests.commands import EXAMPLES, on_pair, pair, read, succeed
 
 GRID = ["task=tune", "tuning.betas=[2,5]", "tuning.taus=[0,5]", "tuning.block_sizes=[1,4]", "tuning.baseline=greedy"]

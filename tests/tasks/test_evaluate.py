@@ -8,8 +8,8 @@ import sacrebleu
 import specdec
 from specdec.config.data import DataConfig
 from specdec.errors import SpecDecError
-from specdec.tasks import inputs
-from specdec.tasks.examples import each_test_set
+from specdec.tasks.parts import inputs
+from specdec.tasks.parts.examples import each_test_set
 from tests.commands import EXAMPLES, SETTINGS, on_pair, pair, read, run, succeed
 from tests.evaluation.configs import run_directly
 from tests.forks import forked_children  # noqa: F401

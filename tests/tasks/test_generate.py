@@ -12,8 +12,9 @@ import specdec
 from specdec.config import Config
 from specdec.data.resumable import ResumableOutput
 from specdec.storage.records import read_record, write_record
-from specdec.tasks import generate, inputs
+from specdec.tasks import generate
 from specdec.tasks.dispatch import run_task
+from specdec.tasks.parts import inputs
 from tests import commands
 
 LINES = ["the dog sees a bird", "", "a child", "   ", "a red boat follows the old cook"] * 3

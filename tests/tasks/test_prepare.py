@@ -7,7 +7,8 @@ from specdec.data.tokenizers import EOS, UNKNOWN
 from specdec.errors import SpecDecError
 from specdec.models.io.checkpoint import GenerationConfig
 from specdec.models.io.folder import write_folder
-from specdec.tasks import corpora, prepare
+from specdec.tasks import prepare
+from specdec.tasks.parts import corpora
 from tests import tiny
 from tests.data import writers
 from tests.data.writers import PAIRS, files_in

@@ -10,9 +10,9 @@ from specdec.data.formats.base import Split
 from specdec.data.tokenizers import Tokenizer
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import digest
-from specdec.tasks import corpora
-from specdec.tasks.components import is_replaced
-from specdec.tasks.distill import output_settings
+from specdec.tasks.parts import corpora
+from specdec.tasks.parts.components import is_replaced
+from specdec.tasks.parts.inputs import output_settings
 from specdec.training.arguments import parameters
 
 # The keys, or starts of keys, that shape a model or its training.

@@ -16,9 +16,9 @@ from specdec.data.streams import Stream, as_stream
 from specdec.data.tokenizers import Tokenizer
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
-from specdec.tasks import corpora, targets
-from specdec.tasks.inputs import output_settings
-from specdec.tasks.vocabularies import vocabulary
+from specdec.tasks.parts import corpora, targets
+from specdec.tasks.parts.inputs import output_settings
+from specdec.tasks.parts.vocabularies import vocabulary
 from specdec.tracking import Loggers
 from specdec.training import DrafterModule, VerifierModule, fitting
 from specdec.training.arguments import parameters, supply

@@ -17,7 +17,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.examples import Examples
 from specdec.evaluation.metrics.base import References
 from specdec.evaluation.scorer import Scorer
-from specdec.tasks import corpora, targets
+from specdec.tasks.parts import corpora, targets
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io.locating import locate
 from specdec.storage.records import read_json
-from specdec.tasks import corpora, inputs
+from specdec.tasks.parts import corpora, inputs
 from specdec.training.resuming import RECIPE_FILE
 
 

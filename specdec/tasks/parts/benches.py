@@ -18,7 +18,7 @@ from specdec.evaluation.examples import Examples
 from specdec.evaluation.systems import NEED_A_DRAFTER, SYSTEMS, blaming, check_names, own_settings, system_settings
 from specdec.evaluation.unverified import decodes_alone
 from specdec.storage.files import ensure_writable
-from specdec.tasks import examples, inputs
+from specdec.tasks.parts import examples, inputs
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from specdec.models.backends.selection import choose_kernels, choose_precision
 from specdec.models.defaults import DEFAULTS
 from specdec.models.devices import find_device
 from specdec.models.io.locating import locate
-from specdec.tasks import targets
-from specdec.tasks.stages import require_trained
+from specdec.tasks.parts import targets
+from specdec.tasks.parts.stages import require_trained
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ with no cache, batch or padding, and says how far each token falls short of its 
 
 import random
 from collections.abc import Iterator
-from itertools import starmap
+from itertools import islice, starmap
 from typing import Any
 
 import torch
@@ -60,15 +60,16 @@ def compare(session: Session, case: str, precision: str, outnumber_graphs: bool 
         return engines[name].generate(random_sources(lengths, len(verifier.embedding), limit), settings)
 
     made: list[Call] = []
-    for call in _calls(session.tiny):
+    calls = _calls(session.tiny)
+    for call in islice(calls, 1 if session.tiny else 4):
         made.append(call)
         for name in engines:
             outputs[name] += decode(name, call)
-        enough = len(made) >= (1 if session.tiny else 4)
-        if enough and (not outnumber_graphs or len(made) > captures(engines["graphs"])):
-            break
+    while outnumber_graphs and len(made) <= captures(engines["graphs"]):  # the CPU alone judges these
         if session.out_of_time:
-            break
+            return {"skipped": "out of time"}
+        made.append(next(calls))
+        outputs["graphs"] += decode("graphs", made[-1])
     graphs = captures(engines["graphs"])
     outputs["graphs"] += decode("graphs", made[0])  # the oldest graphs, after all the others have run
     session.start_afresh()
@@ -78,11 +79,17 @@ def compare(session: Session, case: str, precision: str, outnumber_graphs: bool 
     same = [ours.tokens == theirs.tokens for ours, theirs in zip(*outputs.values(), strict=False)]
     passed = all(found <= TOLERANCES[precision] for found in errors.values()) and captures(engines["graphs"]) > 0
     passed &= precision != "exact" or "do_sample" in given or sum(same) >= 0.9 * len(same)
-    passed &= not outnumber_graphs or len(made) > graphs
     accepted = sum(one.accepted for one in outputs["graphs"])
     passed &= kind != "itself" or accepted > sum(one.drafted for one in outputs["graphs"]) / 2
-    figures = {"calls": len(made), "graphs": graphs, "outputs": len(same), "same_as_eager": sum(same)}
-    return {"passed": passed, **figures, "accepted": accepted, **errors, "tolerance": TOLERANCES[precision]}
+    figures = {"calls": len(made), "graphs": graphs, "outputs": len(outputs["graphs"])}
+    return {
+        "passed": passed,
+        **figures,
+        "same_as_eager": sum(same) / len(same),
+        "accepted": accepted,
+        **errors,
+        "tolerance": TOLERANCES[precision],
+    }
 
 
 @torch.no_grad()

@@ -74,7 +74,7 @@ def train(
     session.start_afresh()
     with meter.running:
         fit(trainer, module, data, None)
-    return {"precision": str(trainer.precision), "updates": trainer.global_step, **meter.figures()}
+    return {"precision": str(trainer.precision), "updates": trainer.global_step, **meter.figures(trainer)}
 
 
 class _Unsaved(SaveLast):
@@ -104,10 +104,11 @@ class _Meter(Callback):
             self.seconds, self.updates = self.session.now() - self.began, trainer.global_step - _UNTIMED
             trainer.should_stop = True
 
-    def figures(self) -> Row:
-        """An update may wait once, to see that its gradient is finite. None of its batches may."""
+    def figures(self, trainer: Trainer) -> Row:
+        """An update may wait once, to see that its gradient is finite, and float16's scaler once more. No batch may."""
+        allowed = self.updates * (2 if trainer.precision == "16-mixed" else 1)
         row: Row = {
-            "passed": len(self.waits) <= self.updates,
+            "passed": len(self.waits) <= allowed,
             "source_tokens_a_second": round(self.tokens / self.seconds),
         }
         if self.session.cuda:

@@ -112,8 +112,10 @@ static void cross_attention(const Stack *stack, const Pass *pass, const Scratch 
                      .scale = stack->attention_scale};
         int64_t queries = (pass->first_rows[source + 1] - pass->first_rows[source]) * pass->tokens;
         int64_t first = pass->first_rows[source] * pass->tokens * inner + index * size;
-        (head.length >= FLASH_CROSS ? flash_attend : attend)(&head, scratch->projected + first, inner, queries,
-                                                             scratch->mixed + first, inner, scratch->scores);
+        /* One query pays for a whole vector of them. Whisper's keys take longer than that to read; T5's may not. */
+        int flash = !stack->relative && head.length >= FLASH_CROSS;
+        (flash ? flash_attend : attend)(&head, scratch->projected + first, inner, queries, scratch->mixed + first, inner,
+                                        scratch->scores);
     }
 }
 

@@ -170,11 +170,10 @@ def _generation(options: dict[str, Any], tokens: dict[str, Any], prompted: bool)
     for bound in ("max", "min"):
         if options.get(f"{bound}_length", 0) > 0 and not prompted:  # these count the start token
             defaults.setdefault(f"{bound}_new_tokens", options[f"{bound}_length"] - 1)
-    start = next((key for key in _STARTS if key in tokens), _STARTS[0])
     eos = _as_list(tokens.get("eos_token_id", []))
     banned = [words for words in options.get("bad_words_ids", []) if len(words) > 1 or words[0] not in eos]
     return GenerationConfig(
-        start=tokens[start],
+        start=tokens[next((key for key in _STARTS if key in tokens), _STARTS[0])],
         eos=eos,
         forced_first=options.get("forced_bos_token_id"),
         forced_last=_as_list(options.get("forced_eos_token_id", [])),

@@ -6,6 +6,8 @@ import os
 import signal
 import socket
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,11 +43,12 @@ def run(config: Config) -> None:
             log.warning("Whoever reaches %s can use this server. Set SPECDEC_API_KEY to ask for a key.", host)
         decoder = inputs.load_decoder(config)
         server = make_server(decoder, config.serve, str(config.verifier.path), _defaults(decoder, config), key)
-        listener.listen()
-        log.info("Serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
+        with _blaming_address(config.serve):  # another replica may have been loading with the same port
+            listener.listen()
         if threading.current_thread() is threading.main_thread():
             # uvicorn finishes what is in flight, and then hands the signal on. Here that makes the exit status 0.
             signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        log.info("Serving on http://%s:%d/v1", f"[{host}]" if ":" in host else host, port)
         server.run([listener])
 
 
@@ -58,14 +61,19 @@ def bind(serve: ServeConfig) -> socket.socket:
     # asyncio turns Nagle's delay off only if the protocol is named.
     listener = socket.socket(socket.AF_INET6 if ":" in serve.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
+    with _blaming_address(serve):
         listener.bind((serve.host, serve.port))
+    return listener
+
+
+@contextmanager
+def _blaming_address(serve: ServeConfig) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
-        listener.close()
         raise SpecDecError(
             f"Cannot listen on {serve.host}:{serve.port} ({error.strerror}). Choose another serve.host or serve.port."
         ) from error
-    return listener
 
 
 def make_server(

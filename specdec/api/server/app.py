@@ -97,7 +97,8 @@ class _Service:
         settings = upload.settings(self.options.defaults, "translate" if request.url.path == TRANSLATIONS else None)
         with self._admitted():
             made = await _unless_client_leaves(request, transcribe(self.decoder, upload.file, settings, self.threads))
-        self.metrics.decoded(len(made.token_ids), made.rounds, made.drafted, made.accepted)
+        # Its rounds also wrote task tokens, and text that was dropped or tried again.
+        self.metrics.decoded(made.rounds + made.accepted, made.rounds, made.drafted, made.accepted)
         return answer(made, upload.response_format)
 
     async def models(self) -> Response:

@@ -34,7 +34,8 @@ _TEXT_KEYS |= {f"logger.{key}" for key in ("save_dir", "project", "entity", "nam
 _TEXT_KEYS |= {"data.test", "decoding.target_prefix"}  # or lists
 _TEXT_LISTS = {key for key, kind, _ in _declared(Config()) if kind in (list[str], list[str] | None)}
 _TEXT_LISTS |= {"data.test", "decoding.bad_words"}
-_LISTS = {key for key, kind, _ in _declared(Config()) if list in map(get_origin, (kind, *get_args(kind)))} - _TEXT_KEYS
+_LISTS = {key for key, kind, _ in _declared(Config()) for one in (kind, *get_args(kind)) if get_origin(one) is list}
+_LISTS -= _TEXT_KEYS
 _BARE_LIST = r"\[([^][\"'\\]*)\]"
 # Any key may be under these.
 _OPEN = ("module.", "datamodule.", "optimizer.", "scheduler.", "callbacks.", "loggers.", "decoding.rule.")

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any, cast
 
 import numpy as np
@@ -97,11 +97,13 @@ def _without_tf32() -> Iterator[None]:
     if before in (False, "ieee"):
         yield
         return
-    setattr(matmul, name, off)
-    try:
+    with ExitStack() as restore:
+        with suppress(RuntimeError):  # the older switch can go back only to "high", which a CPU's would then contradict
+            if torch.get_float32_matmul_precision() == "medium":
+                restore.callback(torch.set_float32_matmul_precision, "medium")
+        restore.callback(setattr, matmul, name, before)
+        setattr(matmul, name, off)
         yield
-    finally:
-        setattr(matmul, name, before)
 
 
 def fused_attention() -> AbstractContextManager[Any]:

@@ -272,6 +272,17 @@ def test_tf32_is_off_in_a_round_whichever_switch_the_program_used(switch, on):
         matmul.allow_tf32, matmul.fp32_precision = False, "none"
 
 
+@pytest.mark.parametrize("level", ["high", "medium"])
+def test_a_round_leaves_the_programs_matmul_precision_as_it_was(level):
+    torch.set_float32_matmul_precision(level)
+    try:
+        with devices._without_tf32():
+            assert not torch.backends.cuda.matmul.allow_tf32
+        assert torch.get_float32_matmul_precision() == level
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("kind", tiny.DRAFTERS)
 def test_decoding_makes_no_tensor_on_the_default_device(kind, on_device):

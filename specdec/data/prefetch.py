@@ -8,8 +8,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from specdec.models.devices import is_host
-
 B = TypeVar("B")
 
 _AHEAD = 4  # batches
@@ -21,7 +19,7 @@ def prefetched(batches: Iterator[B], device: torch.device) -> Iterator[B]:
     The worker is a thread: a batch is a few NumPy calls, and a process would die of the signal that a cluster sends
     to all of a job, before the run had saved its checkpoint.
     """
-    if is_host(device):
+    if device.type == "cpu":
         yield from batches
         return
     with ThreadPoolExecutor(1, "batches") as worker:

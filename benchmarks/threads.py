@@ -8,7 +8,7 @@ import specdec
 from benchmarks.peers import System
 from benchmarks.turns import repeat
 from benchmarks.workloads import Workload, parser_for, print_setting, run
-from specdec.evaluation.tables import print_table
+from specdec.evaluation.reports.tables import print_table
 
 
 def main(workload: Workload, options: argparse.Namespace) -> None:

@@ -45,6 +45,11 @@ def test_what_surrounds_the_two_columns_changes_nothing(tmp_path, rows):
     assert read(save(tmp_path / "set.csv", spreadsheet(rows))) == PAIRS
 
 
+def test_the_rule_under_a_markdown_header_is_no_example(tmp_path):
+    table = lines(["| en | de |", "|:---|---:|", "| Good morning. | Guten Morgen. |"])
+    assert read(save(tmp_path / "set.csv", table)) == [("Good morning.", "Guten Morgen.")]
+
+
 def test_a_flattened_language_is_not_taken_for_a_column_of_its_name(tmp_path):
     file = save(tmp_path / "set.csv", "id,en,translation.en,translation.id\n7,x,One,Satu\n")
     assert read(file, "en", "id") == [("One", "Satu")]

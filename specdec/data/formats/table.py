@@ -17,6 +17,7 @@ HEAD = 50  # lines in which to find the header
 _USUAL_NAMES = [["source", "target"], ["src", "tgt"], ["src", "trg"]]
 SENTENCE = re.compile(r"\S+ .*[.!?]\W?|.*[。！？]|(\S+ ){5}.+", re.S)  # a column's name is not one
 _FORMULA = re.compile(r"[\t\r\n]|\s*([=@＝＠]|[-+－＋](?![\d.,]*%?$))")  # how a spreadsheet knows one
+_RULE = re.compile(r"[:-]*---[:-]*")  # under the header of a table in Markdown
 _QUOTES = {  # how they stand in a line of TSV
     "opening": r'(^|\t)"',
     "doubled": r'(^|\t)"[^"\t]*""',
@@ -40,6 +41,8 @@ class Table(Split):
         for number, cells in self._rows(self.lines(file), separator, quoted):
             first = first if first and number != start else cells
             if number <= start or (start and cells == first):  # files that were joined repeat their header
+                continue
+            if number == start + 1 and _RULE.fullmatch("".join(cells)):
                 continue
             place = f"{file}, line {number},"
             if start and {first[at].lower() for at in columns} <= set(map(str.lower, cells)):

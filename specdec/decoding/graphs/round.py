@@ -31,7 +31,7 @@ class GraphedRound(Round):
     def decode(self, requests: list[Request]) -> None:
         if (group := self._one_group(requests)) is None:
             return super().decode(requests)
-        draft = self.draft(requests, self.drafter and partial(defer, self.drafter))
+        draft = self.draft(requests, partial(defer, self.drafter) if self.drafter else None)
         width = next(width for width in widths(requests, self.drafter) if width >= draft.width)
         self.advance(requests, *self._replay(group, draft, width))
 

@@ -17,7 +17,7 @@ def argmax(logits: Tensor) -> Tensor:
 def keep_greedily(logits: Tensor, blocks: list[list[int]], beta: int, tau: float) -> list[tuple[int, list[int]]]:
     """The twin of the strict and relaxed rules: how much of each block is kept, and the best token at each place."""
 
-    def near(scores: Any, token: int, best: int) -> bool:
+    def near(scores: Any, token: int, best: int) -> Any:
         score = scores[token]
         return score > -np.inf and scores[best] - score <= tau and np.count_nonzero(scores > score) < beta
 

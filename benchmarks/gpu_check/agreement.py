@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from benchmarks.gpu_check.harness import Harness, Row
 from benchmarks.gpu_check.networks import EOS, PAIRS, captures, make_engine, random_network, random_sources, shrunk
-from benchmarks.gpu_check.session import Row, Session
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.request import Request
 from specdec.models.devices import CPU
@@ -36,19 +36,19 @@ Call = tuple[int, int, int]  # sources, the longest of them, and the longest out
 _CALLS, _TINY_CALLS = ((1, 11), (2, 90), (2, 70)), ((1, 2), (2, 12), (4, 6))  # the range of each
 
 
-def run(session: Session) -> None:
+def run(harness: Harness) -> None:
     for number, case in enumerate(CASES):
         # Tiny runs give each case one precision, in turn.
-        for precision in [list(TOLERANCES)[number % 3]] if session.tiny else TOLERANCES:
-            session.row(f"{case}, {precision}", compare, session, case, precision, number == 0)
+        for precision in [list(TOLERANCES)[number % 3]] if harness.tiny else TOLERANCES:
+            harness.row(f"{case}, {precision}", compare, harness, case, precision, number == 0)
 
 
-def compare(session: Session, case: str, precision: str, outnumber_graphs: bool = False) -> Row:
+def compare(harness: Harness, case: str, precision: str, outnumber_graphs: bool = False) -> Row:
     """outnumber_graphs: go on until there have been more differently sized calls than graphs."""
     family, kind, given = CASES[case]
-    verifier, small = _pair(family, kind, session.tiny)
+    verifier, small = _pair(family, kind, harness.tiny)
     engines = {
-        name: make_engine(session, verifier, CopyDrafter() if kind == "copy" else small, (precision,) * 2, graphs)
+        name: make_engine(harness, verifier, CopyDrafter() if kind == "copy" else small, (precision,) * 2, graphs)
         for name, graphs in (("graphs", True), ("eager", False))
     }
     outputs: dict[str, list[Request]] = {name: [] for name in engines}
@@ -60,19 +60,19 @@ def compare(session: Session, case: str, precision: str, outnumber_graphs: bool 
         return engines[name].generate(random_sources(lengths, len(verifier.embedding), limit), settings)
 
     made: list[Call] = []
-    calls = _calls(session.tiny)
-    for call in islice(calls, 1 if session.tiny else 4):
+    calls = _calls(harness.tiny)
+    for call in islice(calls, 1 if harness.tiny else 4):
         made.append(call)
         for name in engines:
             outputs[name] += decode(name, call)
     while outnumber_graphs and len(made) <= captures(engines["graphs"]):  # the CPU alone judges these
-        if session.out_of_time:
+        if harness.out_of_time:
             return {"skipped": "out of time"}
         made.append(next(calls))
         outputs["graphs"] += decode("graphs", made[-1])
     graphs = captures(engines["graphs"])
     outputs["graphs"] += decode("graphs", made[0])  # the oldest graphs, after all the others have run
-    session.start_afresh()
+    harness.start_afresh()
     outputs["graphs"] += decode("graphs", made[0])  # and new ones, after all have been destroyed
 
     errors = {f"{name}_error": max(error(verifier, one) for one in requests) for name, requests in outputs.items()}

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from benchmarks.gpu_check.agreement import TOLERANCES, error
+from benchmarks.gpu_check.harness import Harness, Row
 from benchmarks.gpu_check.networks import GENERATION, captures, make_engine
-from benchmarks.gpu_check.session import Row, Session
 from benchmarks.gpu_check.synthetic import Cipher, Verifier, train
 from specdec.config.adapt import AdaptConfig
 from specdec.data.prepared import Prepared
@@ -21,43 +21,43 @@ from specdec.training.collecting import collect_states
 _BLOCK = 4
 
 
-def run(session: Session) -> None:
-    lesson = _Lesson(session)
-    session.row("train a verifier", lesson.train_verifier)
+def run(harness: Harness) -> None:
+    lesson = _Lesson(harness)
+    harness.row("train a verifier", lesson.train_verifier)
     if lesson.verifier is None:
         return
     drafters: dict[str, Callable[[], Row]] = {"spec": lesson.train_spec_drafter}
     for kind, fit in (drafters | {kind: partial(lesson.adapt, kind) for kind in KINDS}).items():
-        session.row(f"train a drafter: {kind}", fit)
+        harness.row(f"train a drafter: {kind}", fit)
         if kind in lesson.drafters:
-            session.row(f"decode with it: {kind}", lesson.decode, kind)
+            harness.row(f"decode with it: {kind}", lesson.decode, kind)
 
 
 class _Lesson:
-    def __init__(self, session: Session) -> None:
-        self.session, self.drafters = session, dict[str, Any]()
+    def __init__(self, harness: Harness) -> None:
+        self.harness, self.drafters = harness, dict[str, Any]()
         self.verifier: Any = None  # once it is trained
-        words, lengths, self.batch_tokens = (9, [3] * 400, 128) if session.tiny else (40, [*range(6, 14)] * 2500, 1024)
-        self.width, self.layers, self.updates = (32, 1, 60) if session.tiny else (128, 2, 250)
-        self.data = Cipher(session.folder, words, lengths, self.batch_tokens)
-        rates = {"optimiser": "muon", "learning_rate": 2e-2 if session.tiny else 5e-3, "schedule": "linear"}
+        words, lengths, self.batch_tokens = (9, [3] * 400, 128) if harness.tiny else (40, [*range(6, 14)] * 2500, 1024)
+        self.width, self.layers, self.updates = (32, 1, 60) if harness.tiny else (128, 2, 250)
+        self.data = Cipher(harness.folder, words, lengths, self.batch_tokens)
+        rates = {"optimiser": "muon", "learning_rate": 2e-2 if harness.tiny else 5e-3, "schedule": "linear"}
         self.options: dict[str, Any] = {"tokenizer": self.data.tokenizer, "optimisation": rates, "seed": 0}
-        self.store = StateStore(session.folder / "states", self.width)
+        self.store = StateStore(harness.folder / "states", self.width)
 
     def train_verifier(self) -> Row:
         sizes: dict[str, Any] = {"width": self.width, "heads": 2, "feed_forward": 2 * self.width}
         sizes |= {"encoder_layers": self.layers, "decoder_layers": self.layers, "dropout": 0, "embedding_dropout": 0}
         sizes |= {"pre_norm": True, "positions": "learned", "scale_embedding": False, "tied_output": False}
         module = Verifier(model=sizes, **self.options)
-        row = train(self.session, module, self.data, max_steps=self.updates)
+        row = train(self.harness, module, self.data, max_steps=self.updates)
         self.verifier, right = module.network.cpu().eval(), module.latest_scores["valid/right"]
         return row | {"passed": row["passed"] and right >= 0.8, "outputs_right": right}
 
     def train_spec_drafter(self) -> Row:
-        verifier = Checkpoint(self.verifier, GENERATION, self.session.folder)
+        verifier = Checkpoint(self.verifier, GENERATION, self.harness.folder)
         module = DrafterModule(verifier, _BLOCK, masking={"prefixes": 2}, **self.options)
         try:
-            row = train(self.session, module, self.data, max_steps=self.updates // 2)
+            row = train(self.harness, module, self.data, max_steps=self.updates // 2)
         finally:
             self.verifier.cpu()  # validation has moved it
         self.drafters["spec"] = module.network
@@ -65,30 +65,30 @@ class _Lesson:
 
     def adapt(self, kind: str) -> Row:
         """As `task=adapt` does."""
-        pairs, store, vocab_size = Prepared(self.session.folder), self.store, len(self.verifier.embedding)
+        pairs, store, vocab_size = Prepared(self.harness.folder), self.store, len(self.verifier.embedding)
         if not store.summary.finished:
-            engine = make_engine(self.session, self.verifier, None, ("auto", "auto"))
-            sources = [pairs.source[n] for n in range(min(len(pairs), 100 if self.session.tiny else 3000))]
+            engine = make_engine(self.harness, self.verifier, None, ("auto", "auto"))
+            sources = [pairs.source[n] for n in range(min(len(pairs), 100 if self.harness.tiny else 3000))]
             collect_states(engine, engine.settings({}), sources, store, seconds=10, space=1e9)
         shortlist = choose_shortlist(store.token_counts(vocab_size), None)
         network = KINDS[kind](Shape(kind, self.width, 2, 2 * self.width, 1, _BLOCK, len(shortlist), self.width))
         fit_to_verifier(network, shortlist, self.verifier, store)
         module = AdaptModule(network, self.verifier, AdaptConfig(), 1e-2, 0.0, seconds=1e6)
         module.shows_progress = False
-        row = train(self.session, module, StoredStates(store, self.batch_tokens, 0), max_steps=self.updates // 2)
+        row = train(self.harness, module, StoredStates(store, self.batch_tokens, 0), max_steps=self.updates // 2)
         self.drafters[kind] = network
         return row
 
     def decode(self, kind: str) -> Row:
         """One source at a time. The model is too small for this speed-up to say much about a real one."""
-        engine = make_engine(self.session, self.verifier, self.drafters[kind], ("exact", "auto"))
+        engine = make_engine(self.harness, self.verifier, self.drafters[kind], ("exact", "auto"))
         sources, seconds = [example.source for example in self.data.valid], []
         for block in (0, _BLOCK):
             settings = engine.settings({"block_size": block, "batch_size": 1, "max_new_tokens": 24})
             engine.warm_up(sources, settings)
-            began = self.session.now()
+            began = self.harness.now()
             requests = engine.generate(sources, settings)
-            seconds.append(self.session.now() - began)
+            seconds.append(self.harness.now() - began)
         worst, each = max(error(self.verifier, request) for request in requests), tokens_per_round(requests)
         # Heads see no source, and in this task the output so far says nothing of the next word.
         passed = worst <= TOLERANCES["exact"] and captures(engine) > 0 and (kind == "heads" or each > 1.3)

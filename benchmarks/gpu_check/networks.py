@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu_check.session import Session
+from benchmarks.gpu_check.harness import Harness
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.drafters.spec import BlockDrafter
@@ -55,13 +55,13 @@ def random_sources(lengths: list[int], vocab_size: int, seed: int = 0) -> list[l
 
 
 def make_engine(
-    session: Session, verifier: Transformer, small: Any, precisions: tuple[str, str], graphs: bool = True
+    harness: Harness, verifier: Transformer, small: Any, precisions: tuple[str, str], graphs: bool = True
 ) -> Engine:
     """From copies of the two networks, each in its precision. `small` may also be a `CopyDrafter`, or None."""
-    network = session.ready(verifier, precisions[0], graphs)
+    network = harness.ready(verifier, precisions[0], graphs)
     if small is None or isinstance(small, CopyDrafter):
         return Engine(network, GENERATION, small)
-    small = session.ready(small, precisions[1], graphs)
+    small = harness.ready(small, precisions[1], graphs)
     if isinstance(small, StateStepper):
         return Engine(network, GENERATION, StateDrafter(small, network))
     kinds: dict[type, Any] = {

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 
 class Part(NamedTuple):
-    module: str  # it has `run(session, *arguments)`
+    module: str  # it has `run(harness, *arguments)`
     seconds: int
     arguments: tuple[str, ...] = ()
 
@@ -30,8 +30,8 @@ def run_part(name: str, device: str, tiny: bool, deadline: float, log: Path, row
         for stream in (1, 2):
             os.dup2(file.fileno(), stream)
     faulthandler.enable()
-    from benchmarks.gpu_check.session import opened
+    from benchmarks.gpu_check.harness import opened
 
     part = PARTS[name]
-    with opened(device, tiny, deadline, rows.send) as session:
-        importlib.import_module(f"{__package__}.{part.module}").run(session, *part.arguments)
+    with opened(device, tiny, deadline, rows.send) as harness:
+        importlib.import_module(f"{__package__}.{part.module}").run(harness, *part.arguments)

@@ -10,8 +10,8 @@ from typing import Any
 
 from lightning import Callback, LightningDataModule, LightningModule, Trainer
 
+from benchmarks.gpu_check.harness import Harness, Row
 from benchmarks.gpu_check.networks import EOS, FIRST_WORD
-from benchmarks.gpu_check.session import Row, Session
 from specdec.cluster.ranks import Ranks
 from specdec.data.datamodule import Corpus, Example
 from specdec.data.prepared import Prepared, write_prepared
@@ -63,15 +63,15 @@ class Verifier(VerifierModule):
 
 
 def train(
-    session: Session, module: LightningModule, data: LightningDataModule, saves: bool = True, **options: Any
+    harness: Harness, module: LightningModule, data: LightningDataModule, saves: bool = True, **options: Any
 ) -> Row:
     """Fit `module` as `task=train` would, with these arguments of the Trainer. Returns what `_Meter` has seen."""
-    ranks, meter = Ranks(devices=(session.device.index,) if session.cuda else ()), _Meter(session)
-    options |= {"precision": "auto" if session.cuda else 32, "gradient_clip_val": 3.0, "logger": False}
+    ranks, meter = Ranks(devices=(harness.device.index,) if harness.cuda else ()), _Meter(harness)
+    options |= {"precision": "auto" if harness.cuda else 32, "gradient_clip_val": 3.0, "logger": False}
     options |= {"num_sanity_val_steps": 0, "enable_progress_bar": False}
-    last = (SaveLast if saves else _Unsaved)(session.folder / "last.ckpt", every=10**9)
+    last = (SaveLast if saves else _Unsaved)(harness.folder / "last.ckpt", every=10**9)
     trainer = make_trainer(options, ranks, [], last, [meter], seed=0)
-    session.start_afresh()
+    harness.start_afresh()
     with meter.running:
         fit(trainer, module, data, None)
     return {"precision": str(trainer.precision), "updates": trainer.global_step, **meter.figures(trainer)}
@@ -85,8 +85,8 @@ class _Unsaved(SaveLast):
 class _Meter(Callback):
     """Times whole updates, and counts their waits for the device."""
 
-    def __init__(self, session: Session) -> None:
-        self.session, self.running = session, ExitStack()
+    def __init__(self, harness: Harness) -> None:
+        self.harness, self.running = harness, ExitStack()
         self.waits: list[str] = []
         self.began = self.seconds = 0.0
         self.tokens = self.updates = 0
@@ -98,10 +98,10 @@ class _Meter(Callback):
         if (index + 1) % trainer.accumulate_grad_batches:
             return
         if trainer.global_step == _UNTIMED:
-            self.began, self.waits = self.session.now(), self.running.enter_context(self.session.waits())
-        elif self.began and (trainer.global_step == trainer.max_steps or self.session.out_of_time):
+            self.began, self.waits = self.harness.now(), self.running.enter_context(self.harness.waits())
+        elif self.began and (trainer.global_step == trainer.max_steps or self.harness.out_of_time):
             self.running.close()
-            self.seconds, self.updates = self.session.now() - self.began, trainer.global_step - _UNTIMED
+            self.seconds, self.updates = self.harness.now() - self.began, trainer.global_step - _UNTIMED
             trainer.should_stop = True
 
     def figures(self, trainer: Trainer) -> Row:
@@ -111,6 +111,6 @@ class _Meter(Callback):
             "passed": len(self.waits) <= allowed,
             "source_tokens_a_second": round(self.tokens / self.seconds),
         }
-        if self.session.cuda:
+        if self.harness.cuda:
             row |= {"waits_an_update": len(self.waits) / self.updates, "waited_at": dict(Counter(self.waits))}
-        return row | {"peak_mib": self.session.peak_mib()}
+        return row | {"peak_mib": self.harness.peak_mib()}

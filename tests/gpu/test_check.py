@@ -15,7 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from benchmarks.gpu_check import __main__ as command
-from benchmarks.gpu_check import agreement, session
+from benchmarks.gpu_check import agreement, harness
 from benchmarks.gpu_check.parts import PARTS
 from benchmarks.gpu_check.rounds import TARGET
 from specdec.decoding.runner import ModelRunner
@@ -82,5 +82,5 @@ def test_a_crash_or_a_hang_loses_no_finished_row(ending, error, tmp_path, monkey
 def test_agreement_catches_beams_that_keep_the_wrong_cache(faulty, monkeypatch):
     if faulty:
         monkeypatch.setattr(ModelRunner, "fork", lambda *_: None)
-    with session.opened("cpu", True, sys.maxsize, print) as opened:
+    with harness.opened("cpu", True, sys.maxsize, print) as opened:
         assert agreement.compare(opened, "beam search", "exact")["passed"] is not faulty

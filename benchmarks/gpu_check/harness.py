@@ -23,7 +23,7 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Session:
+class Harness:
     device: torch.device
     tiny: bool
     deadline: float  # by `time.time`
@@ -88,7 +88,7 @@ class Session:
 
 
 @contextmanager
-def opened(name: str, tiny: bool, deadline: float, report: Callable[[Row], None]) -> Iterator[Session]:
+def opened(name: str, tiny: bool, deadline: float, report: Callable[[Row], None]) -> Iterator[Harness]:
     if name.partition(":")[0] not in ("cuda", "cpu"):
         raise SpecDecError(f"--device must be cuda, cuda:N or cpu, not {name!r}.")
     if name != "cpu" and not torch.cuda.is_available():
@@ -98,4 +98,4 @@ def opened(name: str, tiny: bool, deadline: float, report: Callable[[Row], None]
         torch.cuda.set_device(device)
     torch.manual_seed(0)
     with tempfile.TemporaryDirectory() as folder, as_device() if device.type == "cpu" else nullcontext():
-        yield Session(device, tiny, deadline, report, Path(folder))
+        yield Harness(device, tiny, deadline, report, Path(folder))

@@ -5,7 +5,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -76,11 +76,7 @@ class Engine:
 
     def step(self) -> list[Request]:
         """Run one round, and return the requests that moved. One that failed has its `error`."""
-        with self._modes():
-            return self._step()
-
-    def _step(self) -> list[Request]:
-        with self._stepping:
+        with self._stepping, nullcontext() if self._loop.leading else self._modes():  # the loop has entered them
             batch = self.scheduler.schedule()
             if batch:
                 run_isolated(self.round, batch, self.round.recover)
@@ -157,7 +153,7 @@ class Engine:
 
     def run_until(self, ready: Callable[[], bool]) -> None:
         """Step, or wait while another thread does, until `ready()`."""
-        self._loop.run_until(ready, self._step, self._modes)
+        self._loop.run_until(ready, self.step, self._modes)
 
     def calibrate(self) -> None:
         """Measure now what `block_size="auto"` would otherwise measure in its first call."""

@@ -20,10 +20,15 @@ class SharedLoop:
         self._leader: int | None = None
         self._awaited: dict[int, Callable[[], bool]] = {}  # by thread
 
+    @property
+    def leading(self) -> bool:
+        """Whether the calling thread is the one that steps."""
+        return self._leader == threading.get_ident()
+
     def run_until(self, ready: Callable[[], bool], step: Callable[[], object], modes: Modes) -> None:
         """The thread that steps does so within `modes()`."""
         thread = threading.get_ident()
-        if self._leader == thread:
+        if self.leading:
             raise SpecDecError("A drafter, rule or logits processor called its own decoder. Load another for that.")
         try:
             with self._changed:

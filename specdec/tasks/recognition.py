@@ -1,6 +1,7 @@
 """`task=evaluate` on recordings: each system's word error rate, beside its speed as a multiple of real time."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -12,8 +13,9 @@ from specdec.api.transcription.results import Transcript
 from specdec.api.transcription.subtitles import txt
 from specdec.config import Config
 from specdec.data.audio import require_pyav
+from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.corpora.recordings import librispeech
-from specdec.data.corpora.standard import corpora_folder
+from specdec.data.corpora.standard import corpora_folder, fetch_split, published
 from specdec.errors import SpecDecError
 from specdec.evaluation.metrics.base import References
 from specdec.evaluation.metrics.languages import Language
@@ -70,14 +72,14 @@ def evaluate(config: Config, make_logger: Callable[[], "Logger"]) -> dict[str, f
 def read_corpus(config: Config) -> tuple[list[str], References]:
     """The files and their references: from a manifest, a folder that has one, or a folder laid out as LibriSpeech."""
     data, split = config.data, config.evaluation.split
-    path = corpora_folder(data.root) / Path(str(getattr(data, split, ""))).expanduser()
+    root, name = corpora_folder(data.root), str(getattr(data, split, ""))
+    path = root / Path(name).expanduser()
     if (path / "manifest.jsonl").exists():
         found: dict[str, Any] = {split: str((path / "manifest.jsonl").absolute())}
         data = replace(data, **found)
-    elif path.name.lower() == "librispeech" and not path.exists():
-        raise SpecDecError(
-            f"There is no {path}. Unpack test-other.tar.gz from https://www.openslr.org/12 there, or set data.test."
-        )
+    elif not path.exists() and (files := published(name, (data.source, data.target))):
+        missing = MissingSplitError(f"There is no {path}. Check data.root and SPECDEC_DATA.")
+        fetch_split(name, files, root, bool(data.root or os.environ.get("SPECDEC_DATA")), missing)
     if not (examples := list(librispeech(path)) if data is config.data else []):
         manifest = corpora.split(data, split)
         examples = [(manifest.files[0].parent / Path(file).expanduser(), own) for file, own in manifest.examples()]

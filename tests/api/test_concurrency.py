@@ -194,7 +194,8 @@ def test_a_pickled_decoder_does_not_become_another_model(tmp_path):
 
 
 PROGRAM = """
-import multiprocessing, sys, specdec
+import multiprocessing, signal, sys, specdec
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell has its background jobs ignore it
 decoder = specdec.load(sys.argv[1], threads=2)
 def work(_): return decoder.generate([[5, 2]])[0].text, decoder.submit([5, 2]).result().text
 first = work(0)

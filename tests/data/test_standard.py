@@ -9,6 +9,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import hydra
 import pytest
@@ -17,12 +18,14 @@ from sacrebleu.dataset import DATASETS
 
 from specdec.cli import CONF
 from specdec.cli.usage import options
+from specdec.config import Config
 from specdec.config.data import DataConfig
 from specdec.data.corpora import standard
 from specdec.data.corpora.corpus import MissingSplitError
 from specdec.data.corpora.standard import open_split, published
 from specdec.storage.records import write_record
 from specdec.tasks.parts import corpora
+from specdec.tasks.recognition import read_corpus
 from tests.data import writers
 from tests.data.writers import PAIRS
 
@@ -262,6 +265,22 @@ def test_every_split_of_every_experiment_can_be_had_with_no_data_root(experiment
     assert [
         name for name in names if not (name in standard._STARTS or published(name, (data.source, data.target)))
     ] == []
+
+
+def test_librispeech_is_unpacked_into_one_folder(server, monkeypatch):
+    archive, chapter = io.BytesIO(), "LibriSpeech/test-other/7/1"
+    files = {f"{chapter}/7-1.trans.txt": b"7-1-0 HELLO\n", f"{chapter}/7-1-0.flac": b"sound", "LibriSpeech/README": b""}
+    with tarfile.open(fileobj=archive, mode="w:gz") as tar:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            tar.addfile(entry, io.BytesIO(content))
+    server.files["/test-other.tar.gz"] = archive.getvalue()
+    url = f"http://127.0.0.1:{server.server_port}/test-other.tar.gz"
+    monkeypatch.setattr(standard, "_LIBRISPEECH", (url, hashlib.md5(archive.getvalue()).hexdigest()))
+    [file], references = read_corpus(Config(data=DataConfig(test="speech/librispeech", source="audio", target="text")))
+    assert (Path(file).read_bytes(), references) == (b"sound", [["HELLO"]])
+    assert len(list(Path(file).parent.iterdir())) == 2
 
 
 def test_multi30k_comes_as_gzipped_text(server):

@@ -26,6 +26,7 @@ _MULTI30K_SPLITS = {"multi30k/train": "train", "multi30k/val": "val", "multi30k/
 _MULTI30K_LANGUAGES = {"en", "de", "fr", "cs"}
 _JFLEG = "https://raw.githubusercontent.com/keisks/jfleg/master"
 _JFLEG_SIDES = {"src", "ref0", "ref1", "ref2", "ref3"}
+_LIBRISPEECH = "https://www.openslr.org/resources/12/test-other.tar.gz", "fb5a50374b501bb3bac4815ee91d3135"
 _STARTS = {  # a file that holds the first examples of a split, which can therefore stand in for it
     "cnndm/test.first200.jsonl": ("cnndm/test", 200),
     "cnndm/validation.first1000.jsonl": ("cnndm/validation", 1000),
@@ -53,7 +54,7 @@ _SACREBLEU_SPLITS = {  # its names for the test set and the languages
 class Published:
     path: str  # under the root
     url: str
-    member: str | None = None  # where `url` is an archive, the file in it
+    member: str | None = None  # where `url` is an archive, the file in it, or a folder if it ends in a slash
     md5: str | None = None
     on_hub: bool = False
 
@@ -89,6 +90,8 @@ def published(name: str, sides: tuple[str, str], revision: str | None = None) ->
     if name in ("jfleg/dev", "jfleg/test") and set(sides) <= _JFLEG_SIDES:
         part = Path(name).name
         return [Published(f"{name}.{side}", f"{_JFLEG}/{part}/{part}.{side}") for side in sides]
+    if name == "speech/librispeech" and sides[0] == "audio":
+        return [Published(name, _LIBRISPEECH[0], "LibriSpeech/test-other/", _LIBRISPEECH[1])]
     return []
 
 
@@ -127,10 +130,16 @@ def open_split(
         files = published(Path(name).as_posix(), sides, revision) if fetch else []
         if not files:
             raise
-        if given:
-            raise MissingSplitError(
-                f"{error} With neither set, it is downloaded to the cache. {_by_hand(files, folder)}"
-            ) from error
+        fetch_split(name, files, folder, bool(given), error)
+    return find_split(path, *sides, segmented, reading)
+
+
+def fetch_split(name: str, files: list[Published], folder: Path, users: bool, missing: MissingSplitError) -> None:
+    """Download a split that is `missing` from `folder`, unless that is the user's own, which is only read."""
+    if users:
+        raise MissingSplitError(
+            f"{missing} With neither set, it is downloaded to the cache. {_by_hand(files, folder)}"
+        ) from missing
     try:
         _fetch(files, folder)
     except DownloadError as error:
@@ -138,7 +147,6 @@ def open_split(
             f"Cannot download {name}: {error}. Run again to go on from where it stopped, or set data.root to a "
             f"folder that has it. {_by_hand(files, folder)}"
         ) from error
-    return find_split(path, *sides, segmented, reading)
 
 
 def _by_hand(files: list[Published], root: Path) -> str:
@@ -171,16 +179,27 @@ def _fetch(files: list[Published], root: Path) -> None:
 
 
 def _extract(archive: Path, member: str, target: Path) -> None:
-    """Only the content of `member` is used: no name in the archive decides where anything is written."""
+    """A folder's files are put side by side: no path in the archive decides where anything is written."""
+    whole_folder = member.endswith("/")
+    with replacing(target) as temporary:
+        for name, content in _contents(archive, member):
+            file = temporary / name if whole_folder else temporary
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
+            if not whole_folder:
+                break
+        if not temporary.exists():
+            raise DownloadError(f"{archive} does not hold {member}")
+
+
+def _contents(archive: Path, member: str) -> Iterator[tuple[str, bytes]]:
     try:
         with tarfile.open(archive) as tar:
-            entry = next((entry for entry in tar if os.path.normpath(entry.name) == member), None)
-            stream = tar.extractfile(entry) if entry else None
-            if stream is None:
-                raise DownloadError(f"{archive} does not hold {member}")
-            content = stream.read()
+            for entry in tar:
+                path = os.path.normpath(entry.name)
+                wanted = path.startswith(member) if member.endswith("/") else path == member
+                if wanted and (stream := tar.extractfile(entry)):
+                    yield Path(path).name, stream.read()
     except (tarfile.TarError, OSError, EOFError, zlib.error) as error:
         archive.unlink()
         raise DownloadError(f"{archive} was damaged ({error})") from error
-    with replacing(target) as temporary:
-        temporary.write_bytes(content)

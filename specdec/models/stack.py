@@ -17,9 +17,11 @@ class BaseStack(nn.Module):
         super().__init__()
         self.architecture, self.depth, self.causal, self.cross = architecture, depth, causal, cross
 
+    def cache_shape(self, rows: int, capacity: int) -> tuple[int, ...]:
+        return self.depth, 2, rows, self.architecture.heads, capacity, self.architecture.head_size
+
     def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> KVCache:
-        shape = (self.depth, 2, rows, self.architecture.heads, capacity, self.architecture.head_size)
-        return KVCache(torch.zeros(shape, dtype=dtype, device=device), [0] * rows)
+        return KVCache(torch.zeros(self.cache_shape(rows, capacity), dtype=dtype, device=device), [0] * rows)
 
     def remember(self, projected: Tensor, lengths: list[int], encoded: Tensor | None = None) -> KVCache:
         """The cross-attention cache for (rows, source, the keys and values of every layer side by side)."""

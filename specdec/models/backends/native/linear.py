@@ -82,5 +82,12 @@ class NativeLinear(nn.Module):
     __call__ = forward
 
 
+def on_huge_pages(untouched: Tensor) -> Tensor:
+    """Ask for huge pages under a tensor that has not been written yet. The system is free to refuse."""
+    start = untouched.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(untouched.nbytes), mmap.MADV_HUGEPAGE)
+    return untouched
+
+
 def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()

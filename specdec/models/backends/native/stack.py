@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import ACTIVATIONS
 from specdec.models.backends.native.build import library
-from specdec.models.backends.native.linear import LinearStruct, NativeLinear, address
+from specdec.models.backends.native.linear import LinearStruct, NativeLinear, address, on_huge_pages
 from specdec.models.kv_cache import KVCache
 from specdec.models.layers import Attention, FeedForward
 from specdec.models.stack import BaseStack, Stack
@@ -68,6 +68,11 @@ class NativeStack(BaseStack):
             epsilon=shape.norm_epsilon,
             attention_scale=shape.attention_scale,
         )
+
+    def new_cache(self, rows: int, capacity: int, dtype: torch.dtype, device: torch.device) -> KVCache:
+        """One row is faster on huge pages, since a pass reads a little of every head. A batch is slower there."""
+        states = torch.empty(self.cache_shape(rows, capacity), dtype=dtype, device=device)
+        return KVCache((on_huge_pages(states) if rows == 1 else states).zero_(), [0] * rows)
 
     def forward(
         self,

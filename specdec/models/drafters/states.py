@@ -61,7 +61,7 @@ class StateReader(Decoding):
 
     @torch.no_grad()
     def borrow_output(self, verifier: Transformer) -> None:
-        """Take the shortlist's rows of an untuned verifier's output layer, recast for standard units."""
+        """Take the shortlist's rows of an unpacked verifier's output layer, recast for standard units."""
         weight = verifier.output.weight[self.shortlist] * verifier.architecture.output_scale
         bias = 0 if verifier.output.bias is None else verifier.output.bias[self.shortlist]
         shift = weight @ self.mean + bias

@@ -1,4 +1,4 @@
-"""The systems that an evaluation compares. All run on the same tuned verifier."""
+"""The systems that an evaluation compares. All run on the same packed verifier."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence

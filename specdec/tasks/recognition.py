@@ -78,8 +78,8 @@ def read_corpus(config: Config) -> tuple[list[str], References]:
         found: dict[str, Any] = {split: str((path / "manifest.jsonl").absolute())}
         data = replace(data, **found)
     elif not path.exists() and (files := published(name, (data.source, data.target))):
-        missing = MissingSplitError(f"There is no {path}. Check data.root and SPECDEC_DATA.")
-        fetch_split(name, files, root, bool(data.root or os.environ.get("SPECDEC_DATA")), missing)
+        absent = MissingSplitError(f"There is no {path}. Check data.root and SPECDEC_DATA.")
+        fetch_split(name, files, root, bool(data.root or os.environ.get("SPECDEC_DATA")), absent)
     if not (examples := list(librispeech(path)) if data is config.data else []):
         manifest = corpora.split(data, split)
         examples = [(manifest.files[0].parent / Path(file).expanduser(), own) for file, own in manifest.examples()]

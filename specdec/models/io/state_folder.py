@@ -42,7 +42,7 @@ def write_state_drafter(
 
 
 def read_state_drafter(folder: Path, verifier: Transformer) -> StateStepper | BlockwiseHeads:
-    """`verifier` must not be tuned yet."""
+    """`verifier` must not be packed yet."""
     config = read_record(folder / "config.json", FORMAT_VERSION, "Copy the drafter again.")
     weights = read_weights(folder / "model.safetensors")
     try:

@@ -83,7 +83,7 @@ def open_benches(config: Config, ranks: Ranks, split: str, given: Given) -> list
 
 
 def _own_decoder(config: Config, system: OwnSystem, shared: Decoder) -> Decoder:
-    """A drafter is paired with a verifier that is not tuned yet, so that is read again, and then let go."""
+    """A drafter is paired with a verifier that is not packed yet, so that is read again, and then let go."""
     with blaming(system.name):
         drafter = inputs.load_decoder(_with_drafter(config, system)).engine.drafter
     engine = Engine(shared.engine.verifier, shared.engine.generation, drafter, shared.engine.threads)

@@ -1,21 +1,12 @@
 """The names in `specdec` that need PyTorch."""
 
-from specdec.api.accelerate import accelerate
-from specdec.api.decoder import Decoder, load
-from specdec.api.results import Generation
-from specdec.decoding.drafters.base import Draft, Drafter
-from specdec.decoding.logits_processors import History, LogitsProcessor
-from specdec.decoding.rules.base import Block, Rule
-
-__all__ = [
-    "Block",
-    "Decoder",
-    "Draft",
-    "Drafter",
-    "Generation",
-    "History",
-    "LogitsProcessor",
-    "Rule",
-    "accelerate",
-    "load",
-]
+from specdec.api.accelerate import accelerate as accelerate
+from specdec.api.decoder import Decoder as Decoder
+from specdec.api.decoder import load as load
+from specdec.api.results import Generation as Generation
+from specdec.decoding.drafters.base import Draft as Draft
+from specdec.decoding.drafters.base import Drafter as Drafter
+from specdec.decoding.logits_processors import History as History
+from specdec.decoding.logits_processors import LogitsProcessor as LogitsProcessor
+from specdec.decoding.rules.base import Block as Block
+from specdec.decoding.rules.base import Rule as Rule

@@ -1,5 +1,6 @@
 """From what a user passes as sources to token ids that the verifier can read."""
 
+import functools
 import logging
 import operator
 from collections.abc import Iterable, Mapping, Sequence
@@ -34,7 +35,7 @@ class SourceReader:
     ) -> None:
         """`pad` is the id that a batch of sources is padded with."""
         self.tokenizer, self.architecture, self.generation, self.pad = tokenizer, architecture, generation, pad
-        self._said: set[str] = set()
+        self._say_once = functools.cache(log.warning)
 
     def encode(self, sources: Sequence[Source], settings: Settings, names: Sequence[str] = ()) -> list[Encoded]:
         """All of `sources`, checked before any is decoded. Messages call them by their `names`."""
@@ -116,11 +117,6 @@ class SourceReader:
         ends = [place for place in (-1, -2) if ids[place] in self.generation.eos]
         closing = ids[ends[0] :] if ends else []  # EOS, and in mBART a language code after it
         return ids[: limit - len(closing)] + closing
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message)
 
 
 def listed(items: Any, method: str, kind: str = "source") -> Iterable[Any]:

@@ -36,7 +36,7 @@ def new_request(
         request.random = np.random.default_rng(None if settings.seed is None else [settings.seed, *place])
     if settings.num_beams > 1:
         request.beams = Beams.start(settings.num_beams)
-    if settings.return_scores or settings.num_return_sequences > 1:
+    if settings.scored:
         request.logprobs = []
     if drafter is not None and drafter.reads_states and request.block_size != 0:
         request.states = States()

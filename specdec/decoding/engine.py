@@ -1,5 +1,6 @@
 """The engine: requests go in with `add`, and each `step` takes a batch of them one round on."""
 
+import functools
 import logging
 import math
 import threading
@@ -46,7 +47,7 @@ class Engine:
         self.verifier, self.generation, self.threads, self.max_queued = verifier, generation, threads, max_queued
         self.round = GraphedRound(verifier, drafter, verifier.graphs) if verifier.graphs else Round(verifier, drafter)
         self.runner = self.round.runner
-        self._said: set[str] = set()
+        self._say_once = functools.cache(log.warning)
         self._start()
         renew_after_fork(self, Engine._start)
 
@@ -173,11 +174,6 @@ class Engine:
         """Free the KV caches, which otherwise stay as large as the largest batch has made them."""
         with self._stepping:
             self.round.clear()
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            log.warning(message)
 
 
 def longest_first(requests: list[Request]) -> list[Request]:

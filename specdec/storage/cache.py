@@ -6,8 +6,6 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock
-
 from specdec.errors import SpecDecError
 from specdec.storage.files import remove_leftovers, replacing
 from specdec.storage.records import checksum
@@ -28,6 +26,8 @@ def cached(kind: str, ingredients: object, build: Callable[[Path], object]) -> P
     """
     folder = cache_root() / kind / digest(ingredients)
     if not is_whole(folder):
+        from filelock import FileLock  # here, so that a warm start does not wait for it
+
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder.with_suffix(".lock")).acquire()

@@ -27,6 +27,7 @@ _OTHERS = ("target_vocab.json", "merges.txt", "target.spm", _OPTIONS, "special_t
 _CLEANED_UP = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")  # lose their spaces, in this order
 _PROBE = " Two  spaces\n é 日本 </s><mask> <extra_id_0> " + "the".join(_CLEANED_UP)
 _BUILT, _BUILDERS = "built.json", ("transformers", "tokenizers")
+_LAYOUT = 2  # of what is cached
 _LOCK = threading.Lock()  # `transformers` resets options as it encodes, and threads share them
 if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it does not have
     os.register_at_fork(before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release)
@@ -45,11 +46,12 @@ class AutomaticTokenizer:
         self._files = {name: self.folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).exists()}
         self._config = _optional_json(folder / "config.json")
         key = [self._files, *map(self._config.get, ("model_type", "tokenizer_class")), *map(version, _BUILDERS)]
+        key.append(_LAYOUT)
         try:
             built = read_json(cached("tokenizer", key, lambda to: (to / _BUILT).write_text(self._build())) / _BUILT)
         except SpecDecError:  # a cache that cannot be written costs only time, and any other error comes again
             built = json.loads(self._build())
-        self._pipeline = built["pipeline"] and tokenizers.Tokenizer.from_str(built["pipeline"])
+        self._pipeline_json, self._vocabulary_json = built["pipeline"], built["vocabulary"]
         self.class_name, self.pad, self._tidies = built["class"], built["pad"], built["tidies"]
         self.languages: dict[str, int] = built["languages"]
         self._codes = set(self.languages.values())
@@ -59,6 +61,11 @@ class AutomaticTokenizer:
         if self.languages and not self.class_name.startswith("Marian"):
             is_mbart = self.encode([""])[0][-1] in self._codes and not self.class_name.startswith("Nllb")
             self.language_field = "start" if is_mbart else "forced_first"
+
+    @cached_property
+    def _pipeline(self) -> Any:
+        """Made when it is first used. A drafter's never is: only its vocabulary is compared."""
+        return self._pipeline_json and tokenizers.Tokenizer.from_str(self._pipeline_json)
 
     @cached_property
     def _original(self) -> Any:
@@ -79,7 +86,8 @@ class AutomaticTokenizer:
                 f"Copy the tokenizer again, or name its tokenizer_class in {_OPTIONS}."
             )
         facts = {"class": type(original).__name__, "pad": original.pad_token_id, "languages": _languages(original)}
-        return json.dumps(facts | {"tidies": original.clean_up_tokenization_spaces, "pipeline": _pipeline(original)})
+        facts |= {"tidies": original.clean_up_tokenization_spaces, "vocabulary": json.dumps(original.get_vocab())}
+        return json.dumps(facts | {"pipeline": _pipeline(original)})
 
     @cached_property
     def files(self) -> list[Path]:
@@ -130,7 +138,7 @@ class AutomaticTokenizer:
         return re.sub(r"( \S{0,2})+\Z", "", text) if self._tidies else text
 
     def vocabulary(self) -> dict[str, int]:
-        return (self._pipeline or self._original).get_vocab()
+        return json.loads(self._vocabulary_json)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.folder,)

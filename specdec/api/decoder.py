@@ -210,7 +210,7 @@ def load(
     pack_verifier = partial(pack, precision=choose_precision(precision, kernels, place))
     pack_drafter = partial(pack, precision=choose_precision(drafter_precision, kernels, place, for_drafter=True))
     with thread_count(threads):
-        network, model = read_verifier(verifier if revision is None else locate(verifier, revision))
+        network, model = read_verifier(verifier if revision is None else locate(verifier, revision), lazy=True)
         if isinstance(model.tokenizer, SubwordTokenizer) and model.tokenizer.segmented:
             log.warning(
                 "%s has no BPE codes with it, so it takes text that is already tokenised and segmented (Gut@@ ach), "

@@ -29,10 +29,11 @@ class Pretrained(NamedTuple):
     tokenizer: Tokenizer | None  # a model with none still decodes token ids
 
 
-def read_model(name: str | Path, needs_dictionary: bool = True) -> Pretrained:
+def read_model(name: str | Path, needs_dictionary: bool = True, lazy: bool = False) -> Pretrained:
     """`name` is a folder, a Hugging Face name or a fairseq file.
 
     needs_dictionary: refuse a fairseq file with no dictionary beside it. A drafter can use its verifier's.
+    lazy: leave the matrices in their file. They can then be read, but the network runs only after `for_inference`.
     """
     path = locate(name)
     if path.is_file():
@@ -43,9 +44,9 @@ def read_model(name: str | Path, needs_dictionary: bool = True) -> Pretrained:
     if holds_state_drafter(path):
         raise SpecDecError(f"{name} is a drafter that reads a verifier's states. Load it as that verifier's drafter.")
     if model_type(path) == MODEL_TYPE:
-        checkpoint = read_folder(path)
+        checkpoint = read_folder(path, lazy)
     else:
-        checkpoint = read_huggingface(locate_base(path), path if (path / lora.CONFIG).exists() else None)
+        checkpoint = read_huggingface(locate_base(path), path if (path / lora.CONFIG).exists() else None, lazy)
     tokenizer = folder_tokenizer(path)
     if checkpoint.pad is None and tokenizer is not None:
         checkpoint = replace(checkpoint, pad=getattr(tokenizer, "pad", PAD))
@@ -62,9 +63,9 @@ def folder_tokenizer(folder: Path) -> Tokenizer | None:
     return read_tokenizer(folder) or read_tokenizer(locate_base(folder))
 
 
-def read_verifier(name: str | Path) -> tuple[Transformer, Pretrained]:
+def read_verifier(name: str | Path, lazy: bool = False) -> tuple[Transformer, Pretrained]:
     """A model that must be autoregressive, and its network."""
-    model = read_model(name)
+    model = read_model(name, lazy=lazy)
     if not isinstance(model.checkpoint.network, Transformer):
         raise SpecDecError(f"{name} is a Spec-Drafter. Give it as the drafter, beside its verifier.")
     return model.checkpoint.network, model

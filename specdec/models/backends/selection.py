@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from specdec.models.backends.native.linear import Arena, NativeLinear
 from specdec.models.backends.native.stack import NativeStack
 from specdec.models.backends.weight_formats import narrowest_exact
 from specdec.models.devices import fast_bfloat16, full_precision, upload
+from specdec.models.io import lazy
 from specdec.models.kv_cache import StaticKVCache
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, EncoderDecoder
@@ -80,10 +81,9 @@ def for_inference(network: N, device: torch.device, precision: str, kernels: str
         return graphed(network, cuda_capture(network.device)) if kernels == "graphs" else network
     pack = partial(NativeLinear, arena=Arena()) if kernels == "native" else packed.pack
     _replace_linears(network, partial(pack, precision=precision))
-    if isinstance(network, EncoderDecoder):
-        network.embedding = nn.Parameter(narrowest_exact(network.embedding.detach()), requires_grad=False)
-    for parameter in network.parameters():  # what is left is small; a copy lets go of the checkpoint's file
-        parameter.data = parameter.data.clone(memory_format=torch.contiguous_format)
+    embedding = network.embedding if isinstance(network, EncoderDecoder) else None
+    # A copy of what is left lets go of the checkpoint's file.
+    lazy.replace_weights(network, lambda weight: _narrowed(weight) if weight is embedding else lazy.copy(weight))
     if kernels == "native":
         for name, stack in _stacks(network):
             network.add_module(name, NativeStack(stack))
@@ -122,18 +122,30 @@ def _stacks(network: nn.Module) -> list[tuple[str, Stack]]:
     return [(name, child) for name, child in network.named_children() if isinstance(child, Stack)]
 
 
-def _replace_linears(module: nn.Module, pack: Callable[[nn.Linear], nn.Module]) -> None:
-    for name, child in module.named_children():
-        if isinstance(child, nn.Linear):
-            module.add_module(name, pack(child))
-        else:
-            _replace_linears(child, pack)
+def _replace_linears(network: nn.Module, pack: Callable[[nn.Linear], nn.Module]) -> None:
+    """One layer's float32 weights are in memory at a time. The largest go first, while little else is."""
+    sizes = {name: layer.weight.numel() for name, layer in network.named_modules() if isinstance(layer, nn.Linear)}
+    for name in sorted(sizes, key=lambda name: -sizes[name]):
+        layer = cast(nn.Linear, network.get_submodule(name))
+        lazy.replace_weights(layer, lazy.read)
+        network.set_submodule(name, pack(layer))
+
+
+def _narrowed(table: Tensor) -> Tensor:
+    """A copy of `table`, in 16 bits if all its blocks are exact in the same format."""
+    dtypes = {narrowest_exact(block.float()).dtype for block in lazy.blocks(table)}
+    return lazy.copy(table, dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 
 def _cast(network: Decoding, device: torch.device, precision: str) -> None:
-    if precision == "float16" and network.architecture.rms_norm:
+    if guarded := precision == "float16" and network.architecture.rms_norm:
         guarded_half(network)
-        network.to(device)
     else:
         network.dtype = torch.float32 if precision == "exact" else getattr(torch, precision)
-        network.to(device, network.dtype)
+
+    def move(weight: Tensor) -> Tensor:
+        loaded = lazy.copy(weight, network.dtype) if isinstance(weight, lazy.LazyWeight) else weight
+        return loaded.to(device, network.dtype)
+
+    lazy.replace_weights(network, move)
+    network.to(device, None if guarded else network.dtype)  # the buffers

@@ -1,5 +1,6 @@
 """A checkpoint's weights under its own names, and the few ways in which a family rearranges them."""
 
+import math
 import re
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from specdec.errors import unknown
+from specdec.models.io.lazy import blocks, join
 
 SOURCE, TARGET = "encoder.embed_tokens.weight", "decoder.embed_tokens.weight"
 SHARED, OUTPUT = "shared.weight", "lm_head.weight"
@@ -46,8 +48,15 @@ def check_weight(name: str, weight: Tensor) -> None:
     refuse_quantised({name: weight})
     if not weight.numel():
         raise ValueError(f"{name} is empty, as when a sharded run saves without gathering its weights")
-    if not all(bound.float().isfinite() for bound in weight.aminmax()):  # one pass, and no copy
+    if not all(map(_is_finite, blocks(weight))):
         raise ValueError(f"{name} holds NaN or infinity, as after training that diverged")
+
+
+def _is_finite(values: Tensor) -> bool:
+    """In float32. A sum is several times quicker than the bounds, and settles it unless it overflows."""
+    if values.dtype != torch.float64 and math.isfinite(values.sum()):
+        return True
+    return all(bound.float().isfinite() for bound in values.aminmax())
 
 
 def tie_embeddings(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
@@ -70,7 +79,7 @@ def tie_embeddings(config: dict[str, Any], weights: dict[str, Tensor]) -> None:
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:
-    return first is second or torch.equal(first, second)
+    return first is second or (first.shape == second.shape and all(map(torch.equal, blocks(first), blocks(second))))
 
 
 class Renamer:
@@ -86,7 +95,7 @@ class Renamer:
         for part in parts:
             check_weight(part, self.theirs[part])
         tensors = [self.theirs[part] for part in parts]
-        self.ours[name] = torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        self.ours[name] = join(tensors) if len(tensors) > 1 else tensors[0]
         self._origins.append((name, list(parts)))
 
     def module(self, name: str, *parts: str) -> None:

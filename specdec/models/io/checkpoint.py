@@ -15,6 +15,7 @@ from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
 from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.io.lazy import open_weights
 from specdec.models.io.pickles import fields, read_pickle
 from specdec.models.speech import SpeechArchitecture, SpeechTransformer
 from specdec.models.transformer import Transformer
@@ -99,8 +100,8 @@ def first_present(folder: Path, names: Sequence[str]) -> Path:
     return folder / next((name for name in names if (folder / name).exists()), names[0])
 
 
-def read_weights(path: Path) -> dict[str, Tensor]:
-    """Read a safetensors or PyTorch file. Neither can run code."""
+def read_weights(path: Path, lazy: bool = False) -> dict[str, Tensor]:
+    """Read a safetensors or PyTorch file. Neither can run code. Only the first can be `lazy`."""
     from safetensors import SafetensorError  # here, so that the engine needs PyTorch alone
     from safetensors.torch import load_file
 
@@ -109,7 +110,7 @@ def read_weights(path: Path) -> dict[str, Tensor]:
     if path.suffix != ".safetensors":
         return {name: value for name, value in fields(read_pickle(path)).items() if isinstance(value, Tensor)}
     try:
-        return load_file(path)
+        return open_weights(path) if lazy else load_file(path)
     except (SafetensorError, OSError) as error:
         raise SpecDecError(
             f"The model file {path} is cut off or damaged ({error}). Copy or download it again."

@@ -56,9 +56,9 @@ def model_type(path: Path) -> object:
     return read_json(path / "config.json").get("model_type") if (path / "config.json").is_file() else None
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def read_folder(folder: Path, lazy: bool = False) -> Checkpoint:
     config = read_record(folder / "config.json", FORMAT_VERSION, "Copy the model again.")
-    weights = read_weights(folder / "model.safetensors")
+    weights = read_weights(folder / "model.safetensors", lazy)
     with converting(folder):
         architecture, generation = Architecture(**config["architecture"]), GenerationConfig(**config["generation"])
         for name, weight in weights.items():

@@ -88,11 +88,11 @@ def shards(folder: Path) -> list[str]:
     return sorted({Path(str(shard)).name for shard in places.values()})
 
 
-def read_huggingface(folder: Path, adapter: Path | None = None) -> Checkpoint:
+def read_huggingface(folder: Path, adapter: Path | None = None, lazy: bool = False) -> Checkpoint:
     """The model in `folder`, with the LoRA `adapter` merged into it."""
     config = read_json(folder / "config.json")
     check_config(config, folder)
-    architecture, take = convert_weights(folder, config, _read_shards(folder), adapter)
+    architecture, take = convert_weights(folder, config, _read_shards(folder, lazy), adapter)
     files = [path / "generation_config.json" for path in (adapter, folder) if path]
     # Older checkpoints keep these options in config.json.
     options = _given(next(map(read_json, filter(Path.exists, files)), config))
@@ -134,8 +134,8 @@ def write_huggingface(folder: Path, network: Network, base: Path, tokenizer_file
             shutil.copyfile(file, temporary / file.name)
 
 
-def _read_shards(folder: Path) -> dict[str, Tensor]:
-    return {name: weight for shard in shards(folder) for name, weight in read_weights(folder / shard).items()}
+def _read_shards(folder: Path, lazy: bool = False) -> dict[str, Tensor]:
+    return {name: weight for shard in shards(folder) for name, weight in read_weights(folder / shard, lazy).items()}
 
 
 def convert_weights(

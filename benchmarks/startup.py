@@ -1,11 +1,13 @@
 """Seconds from a new process to its first output, and the memory that it then holds (on Linux)."""
 
 import argparse
+import compileall
 import subprocess
 import sys
 import time
 from statistics import median
 
+import specdec
 from benchmarks import peers
 from benchmarks.workloads import Workload, parser_for, run
 from specdec.evaluation.reports.tables import print_table
@@ -38,11 +40,13 @@ model = ctranslate2.Translator(
 )
 model.translate_batch([tokens], beam_size=1)
 """,
-        "specdec with its drafter": f"""
+    } | {
+        f"specdec {precision} with its drafter": f"""
 import specdec
-decoder = specdec.load({workload.verifier!r}, {workload.drafter!r}, device="cpu")
+decoder = specdec.load({workload.verifier!r}, {workload.drafter!r}, device="cpu", precision={precision!r})
 decoder.generate([{text!r}])
-""",
+"""
+        for precision in ("exact", "int8")
     }
 
 
@@ -55,11 +59,15 @@ def measure(program: str) -> tuple[float, float, float]:
 
 def main(workload: Workload, options: argparse.Namespace) -> None:
     [(source, _)] = workload.pairs(options.split, 1)
+    compileall.compile_dir(specdec.__path__[0], quiet=1)  # as installing has done for the peers
     chosen = programs(workload, workload.prefix + source)
-    runs = [{name: measure(program) for name, program in chosen.items()} for _ in range(3)][1:]  # one warms the disk
+    runs = [{name: measure(program) for name, program in chosen.items()} for _ in range(4)][1:]  # one warms the disk
     medians = {name: [median(column) for column in zip(*(run[name] for run in runs), strict=True)] for name in chosen}
     rows = ([name, f"{seconds:.2f}", f"{held:,.0f}", f"{peak:,.0f}"] for name, (seconds, held, peak) in medians.items())
     print_table(["process", "seconds", "MiB held", "peak MiB"], rows)
+    for name in (name for name in chosen if name.startswith("specdec")):
+        seconds, held, peak = (ours - base for ours, base in zip(medians[name], medians["import torch"], strict=True))
+        print(f"Beyond import torch, {name} takes {seconds:.2f} s, and peaks at {peak / held:.2f} times what it holds.")
 
 
 if __name__ == "__main__":

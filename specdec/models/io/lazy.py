@@ -11,6 +11,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,7 @@ _METADATA = ("__len__", "dim", "size", "numel", "is_floating_point", "requires_g
 
 
 class LazyWeight(Tensor):
-    """A read-only matrix whose rows are those of its `parts`, end to end. An operation on its values reads them anew.
+    """A read-only matrix whose rows are those of its equal `parts`, end to end. Each use of its values reads them anew.
 
     The methods below read nothing. It has no memory to point at, so native code needs `read(weight)`.
     """
@@ -100,8 +101,7 @@ def join(weights: list[Tensor]) -> Tensor:
     if not any(isinstance(weight, LazyWeight) for weight in weights) or len({w.shape for w in weights}) > 1:
         return torch.cat(weights)
     rows, columns = weights[0].shape
-    parts = [part for weight in weights for part in _parts(weight)]
-    return LazyWeight(parts, (len(weights) * rows, columns), torch.float32)
+    return LazyWeight([partial(read, weight) for weight in weights], (len(weights) * rows, columns), torch.float32)
 
 
 def _parts(weight: Tensor) -> Sequence[Reader]:
@@ -110,11 +110,11 @@ def _parts(weight: Tensor) -> Sequence[Reader]:
 
 def blocks(weight: Tensor) -> Iterator[Tensor]:
     """The rows of any weight as they are stored, a few megabytes at a time."""
-    for part in _parts(weight):
-        shape = part().shape
-        count = min(shape[0], math.ceil(shape.numel() / _BLOCK))
-        for index in range(count):
-            yield part()[shape[0] * index // count : shape[0] * (index + 1) // count]
+    parts = _parts(weight)
+    rows = math.prod(weight.shape[:1]) // len(parts)
+    count = min(rows, math.ceil(weight.numel() / len(parts) / _BLOCK))
+    for part, index in product(parts, range(count)):
+        yield part()[rows * index // count : rows * (index + 1) // count]
 
 
 def read(weight: Tensor) -> Tensor:
@@ -139,12 +139,11 @@ def copy(weight: Tensor, dtype: torch.dtype | None = None) -> Tensor:
 
 def sample(weight: Tensor, step: int) -> Tensor:
     """`weight.flatten()[::step]`, without putting it together."""
-    values, first = [], 0
-    for block in blocks(weight):
-        size = block.numel()
-        values.append(block.take(torch.arange(min(first, size), size, step, device=block.device)).to(weight.dtype))
+    values, first, size = [], 0, weight.numel() // len(_parts(weight))
+    for part in _parts(weight):
+        values.append(part().take(torch.arange(min(first, size), size, step, device=weight.device)))
         first = (first - size) % step
-    return torch.cat(values)
+    return torch.cat(values).to(weight.dtype)
 
 
 def replace_weights(network: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

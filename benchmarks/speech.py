@@ -1,24 +1,20 @@
 """Whisper beside faster-whisper and transformers. Each system has its own process, and they take turns."""
 
 import argparse
-import multiprocessing
-import resource
 import sys
 import tempfile
-import time
 import wave
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 import specdec
+from benchmarks.processes import Recipe, Turn, take_turns_apart
 from specdec.data.audio import read_audio, stated_seconds
 from specdec.data.corpora.standard import corpora_folder, open_split
 from specdec.evaluation.metrics.languages import Language
@@ -36,16 +32,8 @@ class Heard(NamedTuple):
     times: list[float]  # each segment's start and end
 
 
-class Turn(NamedTuple):
-    heard: Heard
-    seconds: float
-    cpu_seconds: float
-    peak_mib: float  # of its process so far
-
-
 System = Callable[..., Heard]  # takes a file, `timestamps` and `temperature`
 _GREEDY, _FALLBACK = (0.0,), (0.0, 0.2, 0.4, 0.6, 0.8, 1.0)
-_system: list[System] = []  # of this process
 
 
 def ours(options: argparse.Namespace, precision: str, drafted: bool = True) -> System:
@@ -97,30 +85,17 @@ def oracle(options: argparse.Namespace) -> System:
     return transcribe
 
 
-def _build(make: Callable[[], System]) -> None:
-    _system.append(make())
-
-
-def _turn(file: str, **given: Any) -> Turn:
-    begun, cpu = time.perf_counter(), time.process_time()
-    heard = _system[0](file, **given)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return Turn(heard, time.perf_counter() - begun, time.process_time() - cpu, peak)
+def _for_jobs(make: Callable[[], System], temperature: Sequence[float]) -> Callable[[tuple[str, bool]], Heard]:
+    system = make()
+    return lambda job: system(*job, temperature)
 
 
 def take_turns(
     systems: Mapping[str, Callable[[], System]], jobs: Sequence[tuple[str, bool]], temperature: Sequence[float]
 ) -> dict[str, list[Turn]]:
     """A job is a file, and whether to write timestamps."""
-    turns: dict[str, list[Turn]] = {name: [] for name in systems}
-    with ExitStack() as processes:
-        pools = [processes.enter_context(ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))) for _ in systems]
-        for pool, make in zip(pools, systems.values(), strict=True):
-            pool.submit(_build, make).result()
-        for file, timestamps in jobs:
-            for pool, own in zip(pools, turns.values(), strict=True):
-                own.append(pool.submit(_turn, file, timestamps=timestamps, temperature=temperature).result())
-    return turns
+    recipes = {name: Recipe(partial(_for_jobs, make, temperature)) for name, make in systems.items()}
+    return {name: record.turns for name, record in take_turns_apart(recipes, jobs).items()}
 
 
 def clips(options: argparse.Namespace) -> None:
@@ -139,7 +114,7 @@ def parity(options: argparse.Namespace) -> None:
     files, _ = _corpus("librispeech", options.limit)
     systems = {"transformers": partial(oracle, options), "specdec": partial(ours, options, "exact")}
     theirs, own = take_turns(systems, [(file, timed) for timed in (True, False) for file in files], _GREEDY).values()
-    same = [first.heard.tokens == second.heard.tokens for first, second in zip(theirs, own, strict=True)]
+    same = [first.output.tokens == second.output.tokens for first, second in zip(theirs, own, strict=True)]
     timed, untimed = sum(same[: len(files)]), sum(same[len(files) :])
     print(f"The same tokens as transformers, of {len(files)} clips: {timed} with timestamps, {untimed} without.")
 
@@ -153,7 +128,7 @@ def long(options: argparse.Namespace) -> None:
     }
     turns = take_turns(systems, [(files[0], True)], _FALLBACK)
     _print_speeds(options, turns, files, references)
-    _, drafted, alone = (own[0].heard for own in turns.values())
+    _, drafted, alone = (own[0].output for own in turns.values())
     in_order = all(a <= b for a, b in pairwise([0, *drafted.times, len(_samples(files[0])) / SAMPLE_RATE]))
     print(f"The same text with and without the drafter: {drafted.text == alone.text}.")
     print(f"Timestamps in order and inside the file: {in_order}.")
@@ -165,7 +140,7 @@ def silence(options: argparse.Namespace) -> None:
         jobs = [(_written(Path(folder, f"{name}.wav"), samples, 30), True) for name, samples in sounds.items()]
         [turns] = take_turns({"specdec": partial(ours, options, "exact")}, jobs, _FALLBACK).values()
     for name, turn in zip(sounds, turns, strict=True):
-        print(f"30 seconds of {name}: {turn.heard.text!r}")
+        print(f"30 seconds of {name}: {turn.output.text!r}")
 
 
 def memory(options: argparse.Namespace) -> None:
@@ -186,7 +161,7 @@ def _print_speeds(
         spent = sum(turn.seconds for turn in own), sum(turn.cpu_seconds for turn in own)
         peer = peer if name.startswith("specdec") else spent
         ratios = [f"{theirs / seconds:.2f}×" for theirs, seconds in zip(peer, spent, strict=True)]
-        wer = metric([turn.heard.text for turn in own], references).value
+        wer = metric([turn.output.text for turn in own], references).value
         seconds = [f"{total / len(own):.2f}" for total in spent]
         rows.append([name, *seconds, f"{audio / spent[0]:.1f}×", *ratios, f"{wer:.2f}"])
     titles = ["s a file", "CPU s\na file", "speed in\nreal time", "vs faster-\nwhisper", "the same\nby CPU s", "WER"]
@@ -220,7 +195,8 @@ def _written(file: Path, samples: np.ndarray, seconds: int) -> str:
 
 CELLS = {cell.__name__: cell for cell in (clips, parity, long, silence, memory)}
 
-if __name__ == "__main__":
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cells", nargs="+", choices=CELLS, default=["clips", "parity", "long", "silence"])
     parser.add_argument("--verifier", default="openai/whisper-small")
@@ -235,3 +211,9 @@ if __name__ == "__main__":
         sys.exit(str(error))
     processor = "{processor} ({instructions})".format(**provenance(torch.device("cpu"), "")["hardware"])
     print(f"{arguments.verifier}, drafted by {arguments.drafter}; {processor}, {arguments.threads} threads")
+
+
+if __name__ == "__main__":
+    from benchmarks import speech  # the name under which a system's process finds these functions
+
+    speech.main()

@@ -1,8 +1,10 @@
 # A target that needs .venv builds it first if it is missing or older than pyproject.toml. ARGS is passed on.
 PYTHON ?= python3
 TORCH ?= 2.13.0
+OPENVINO ?= .venv-openvino
 BIN := .venv/bin
 RUN := $(BIN)/python run.py
+COMPARE := $(BIN)/python -m benchmarks.compare --openvino $(OPENVINO)/bin/python
 READY := .venv/ready
 DEV := .venv/with-dev
 QUIETLY := --quiet --disable-pip-version-check
@@ -22,7 +24,7 @@ install: $(DEV) ## Build .venv, with the tools for development
 define environment
 $(PYTHON) -c 'import sys; (3, 11) <= sys.version_info < (3, 14) or sys.exit(sys.argv[1])' \
 	'specdec needs Python 3.11 to 3.13. Name one, as in: make demo PYTHON=python3.12' && \
-echo "Installing PyTorch and specdec into $(1), which takes a few minutes" >&2 && \
+echo "Installing PyTorch and $(or $(2),specdec) into $(1), which takes a few minutes" >&2 && \
 $(PYTHON) -m venv $(1) && index= && \
 if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1 \
 	&& ! $(1)/bin/pip index versions torch 2>/dev/null | grep -qF '$(TORCH)+cpu'; then \
@@ -113,12 +115,24 @@ check-wheel: ## Install the wheel in a fresh environment, and run the README's e
 	$$fresh/bin/pip install $(QUIETLY) $$fresh/specdec-*.whl pytest && \
 	SPECDEC_INSTALLED=$$fresh OMP_NUM_THREADS=1 $$fresh/bin/pytest tests/manual/test_examples.py $(ARGS)
 
-bench: .venv/with-bench ## Time specdec beside transformers, CTranslate2 and faster-whisper
-	$(BIN)/python -m benchmarks.compare $(ARGS)
-	$(if $(ARGS),,$(BIN)/python -m benchmarks.speech)
+bench: .venv/with-bench ## Time specdec beside CTranslate2, OpenVINO and faster-whisper
+ifdef ARGS
+	$(COMPARE) $(ARGS)
+else
+	$(COMPARE) t5 --repeats 3
+	$(COMPARE) t5 --batch 32 --limit 128 --repeats 3 --systems ctranslate2 openvino specdec
+	$(COMPARE) bart --repeats 3 --systems ctranslate2 openvino specdec
+	$(BIN)/python -m benchmarks.speech
+endif
 
 bench-speech: .venv/with-bench ## Only Whisper's part of that
 	$(BIN)/python -m benchmarks.speech $(ARGS)
+
+# Text needs no torchvision, whose PyPI build fails beside a CPU build of torch. OpenVINO works without its telemetry.
+install-openvino: ## Build the environment in which `make bench` finds OpenVINO
+	@$(call environment,$(OPENVINO),optimum-intel)
+	@$(OPENVINO)/bin/pip install $(QUIETLY) 'torch==$(TORCH)' 'optimum-intel~=2.2'
+	@$(OPENVINO)/bin/pip uninstall $(QUIETLY) --yes torchvision openvino-telemetry
 
 gpu-check: $(READY) ## Check and time decoding and training on a GPU
 	$(BIN)/python -m benchmarks.gpu_check --out outputs/gpu_check $(ARGS)

@@ -50,6 +50,15 @@ def test_a_python_out_of_range_is_named_before_anything_is_installed(tmp_path, t
     assert not (tmp_path / ".venv").exists()
 
 
+def test_openvino_gets_an_environment_of_its_own_which_bench_is_told_of(tmp_path):
+    script(tmp_path / "other/bin/pip", 'echo "$@" >> installs')
+    assert make(tmp_path, "install-openvino", "PYTHON=true", "OPENVINO=other").returncode == 0
+    *_, install, uninstall = (tmp_path / "installs").read_text().splitlines()
+    assert "torch==" in install and "optimum-intel" in install and "openvino-telemetry" in uninstall
+    commands = make(tmp_path, "--dry-run", "bench", "OPENVINO=other", "ARGS=bart").stdout
+    assert commands.count("-m benchmarks") == 1 and "compare --openvino other/bin/python bart" in commands
+
+
 def test_run_py_says_when_the_environment_is_not_active():
     done = subprocess.run([sys.executable, "-S", "-E", ROOT / "run.py", "--help"], capture_output=True, text=True)
     assert "source .venv/bin/activate" in done.stderr and "Traceback" not in done.stderr

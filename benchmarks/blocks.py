@@ -3,8 +3,6 @@
 import argparse
 import dataclasses
 
-import torch
-
 import specdec
 from benchmarks import peers
 from benchmarks.turns import repeat
@@ -16,9 +14,12 @@ from specdec.evaluation.reports.tables import print_table
 
 def make_useless(engine: Engine) -> None:
     """Shift the drafter's scores to other tokens: it stays as costly and as confident, and is never right."""
-    assert isinstance(engine.drafter, AutoregressiveDrafter), "--useless needs a drafter that is a small model"
-    network, logits = engine.drafter.network, engine.drafter.network.logits
-    network.logits = lambda hidden: torch.roll(logits(hidden), 1000, -1)  # type: ignore[method-assign]
+    assert isinstance(engine.drafter, AutoregressiveDrafter) and engine.drafter.native, "--useless needs a small model"
+    output = engine.drafter.network.output.matrix
+    panels = output.weights.view(output.padded // 32, -1)  # 32 outputs are whole panels in every build
+    panels.copy_(panels.roll(31, 0))
+    if output.scales is not None:
+        output.scales.copy_(output.scales.roll(31 * 32))
 
 
 def main(workload: Workload, options: argparse.Namespace) -> None:

@@ -14,6 +14,7 @@ from benchmarks.generating import System, with_transformers
 from benchmarks.processes import Described
 from specdec.api.decoder import Decoder
 from specdec.evaluation import systems
+from specdec.models.backends.selection import instructions
 from specdec.models.io.locating import locate
 from specdec.storage.cache import cached
 
@@ -33,7 +34,7 @@ def load_ours(
     """`sources` are not decoded: on a GPU their shapes say which graphs to capture."""
     decoder = specdec.load(verifier, drafter, precision=precision, threads=threads)
     decoder.engine.warm_up(sources, decoder.engine.settings(settings))
-    return Described(ours(decoder, **settings), f"{decoder.kernels}, {torch.backends.cpu.get_cpu_capability()}")
+    return Described(ours(decoder, **settings), f"{decoder.kernels}, {instructions(decoder.kernels)}")
 
 
 def transformers_model(name: str, device: torch.device) -> Any:

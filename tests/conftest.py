@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from specdec.errors import SpecDecError
-from specdec.models.backends.native import build
+from specdec.models.backends.native import build, library
 from specdec.models.backends.selection import choose_kernels
 from tests.forks import forked_children  # noqa: F401 (a fixture for every test)
 
@@ -32,14 +32,14 @@ def _restore_globals():
     torch.set_num_threads(threads)
 
 
-@pytest.fixture(params=["native", "native-avx2", "packed", "plain"])
+@pytest.fixture(params=["native", "native-avx2", "native-portable", "packed", "plain"])
 def kernels(request, monkeypatch):
     """Each set of kernels that this machine can run."""
     name, _, narrower = request.param.partition("-")
     if narrower:
-        if len(build.instruction_flags()) <= len(build._AVX2):
-            pytest.skip("AVX2 is this processor's widest, if it has it")
-        monkeypatch.setattr(build, "instruction_flags", lambda: build._AVX2)
+        if narrower not in build.builds() or narrower == library.allowed_builds()[0]:
+            pytest.skip(f"{narrower} is this processor's widest build, or is not for it")
+        monkeypatch.setattr(library, "allowed_builds", lambda: (narrower,))
     monkeypatch.setenv("SPECDEC_KERNELS", name)
     try:
         return choose_kernels(torch.device("cpu"))

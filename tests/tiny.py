@@ -10,7 +10,7 @@ from specdec.api.pairing import drafter_for
 from specdec.decoding.drafters.base import Draft, Drafter
 from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
+from specdec.decoding.drafters.states import reading_drafter
 from specdec.decoding.engine import Engine
 from specdec.models import devices
 from specdec.models.architecture import Architecture
@@ -20,7 +20,8 @@ from specdec.models.io.checkpoint import GenerationConfig, build
 VOCAB = 37
 EOS, MASK = 2, 3
 NEAR_TIE = 1e-4
-DRAFTERS = ("copy", "autoregressive", "spec", "states", "heads", "combined")
+CACHED = {"cached_prefix": True, "shifted": True}
+DRAFTERS = ("copy", "autoregressive", "spec", "cached", "block", "states", "heads", "combined")
 
 _T5 = {"vocab_size": VOCAB, "d_model": 22, "d_kv": 7, "d_ff": 35, "num_heads": 3, "num_layers": 2}
 _T5 |= {"decoder_start_token_id": 0, "eos_token_id": EOS, "relative_attention_num_buckets": 8}
@@ -95,8 +96,10 @@ def drafter(kind, verifier, ready=lambda network: network):
         "copy": CopyDrafter,
         "autoregressive": lambda: drafter_for(ready(network(5, vocab_size=vocab))),
         "spec": lambda: drafter_for(ready(network(5, vocab_size=vocab, block_size=3, copy_source=True))),
-        "states": lambda: StateDrafter(ready(state_reader(verifier, "autoregressive", seed=0)), verifier),
-        "heads": lambda: HeadsDrafter(ready(state_reader(verifier, "heads"))),
+        "cached": lambda: drafter_for(ready(network(5, vocab_size=vocab, block_size=3, **CACHED))),
+        "states": lambda: reading_drafter(ready(state_reader(verifier, "autoregressive", seed=0)), verifier),
+        "block": lambda: reading_drafter(ready(state_reader(verifier, "block")), verifier),
+        "heads": lambda: reading_drafter(ready(state_reader(verifier, "heads")), verifier),
         "combined": lambda: CombinedDrafter(drafter("autoregressive", verifier, ready)),
     }[kind]()
 

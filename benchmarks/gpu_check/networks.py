@@ -7,14 +7,12 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_check.harness import Harness
-from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
+from specdec.api.pairing import drafter_for
 from specdec.decoding.drafters.copy import CopyDrafter
-from specdec.decoding.drafters.spec import BlockDrafter
-from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
+from specdec.decoding.drafters.states import reading_drafter
 from specdec.decoding.engine import Engine
 from specdec.models.architecture import Architecture
-from specdec.models.drafters.spec import SpecDrafter
-from specdec.models.drafters.states import BlockwiseHeads, StateStepper
+from specdec.models.drafters.states import StateReader
 from specdec.models.io.checkpoint import GenerationConfig, build
 from specdec.models.transformer import Transformer
 
@@ -62,14 +60,8 @@ def make_engine(
     if small is None or isinstance(small, CopyDrafter):
         return Engine(network, GENERATION, small)
     small = harness.ready(small, precisions[1], graphs)
-    if isinstance(small, StateStepper):
-        return Engine(network, GENERATION, StateDrafter(small, network))
-    kinds: dict[type, Any] = {
-        Transformer: AutoregressiveDrafter,
-        SpecDrafter: BlockDrafter,
-        BlockwiseHeads: HeadsDrafter,
-    }
-    return Engine(network, GENERATION, kinds[type(small)](small))
+    drafter = reading_drafter(small, network) if isinstance(small, StateReader) else drafter_for(small)
+    return Engine(network, GENERATION, drafter)
 
 
 def captures(engine: Engine) -> int:

@@ -29,7 +29,7 @@ from specdec.decoding.scheduler import Call
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.backends.selection import choose_kernels, choose_precision, for_inference
-from specdec.models.backends.threads import release_pool, thread_count
+from specdec.models.backends.threads import pytorch_threads, release_pool, thread_count
 from specdec.models.devices import find_device
 from specdec.models.io.locating import locate
 from specdec.models.io.state_folder import fingerprint
@@ -209,8 +209,9 @@ def load(
     pack = partial(for_inference, device=place, kernels=kernels)
     pack_verifier = partial(pack, precision=choose_precision(precision, kernels, place))
     pack_drafter = partial(pack, precision=choose_precision(drafter_precision, kernels, place, for_drafter=True))
-    with thread_count(threads):
-        network, model = read_verifier(verifier if revision is None else locate(verifier, revision), lazy=True)
+    with thread_count(threads, native=kernels == "native"):
+        with pytorch_threads():  # every weight is checked
+            network, model = read_verifier(verifier if revision is None else locate(verifier, revision), lazy=True)
         if isinstance(model.tokenizer, SubwordTokenizer) and model.tokenizer.segmented:
             log.warning(
                 "%s has no BPE codes with it, so it takes text that is already tokenised and segmented (Gut@@ ach), "

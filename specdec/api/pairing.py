@@ -14,13 +14,12 @@ from specdec.decoding.drafters.combined import CombinedDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
 from specdec.decoding.drafters.listening import ListeningDrafter
 from specdec.decoding.drafters.own import CheckedDrafter, FunctionDrafter, Guess
-from specdec.decoding.drafters.spec import BlockDrafter
-from specdec.decoding.drafters.states import HeadsDrafter, StateDrafter
+from specdec.decoding.drafters.spec import spec_drafter
+from specdec.decoding.drafters.states import reading_drafter
 from specdec.errors import SpecDecError
-from specdec.models.drafters.states import StateStepper
 from specdec.models.io.checkpoint import Network
 from specdec.models.io.locating import locate
-from specdec.models.io.state_folder import holds_state_drafter, read_state_drafter
+from specdec.models.io.state_folder import fingerprint, holds_state_drafter, read_state_drafter
 from specdec.models.speech import SpeechTransformer
 from specdec.models.transformer import Transformer
 
@@ -68,9 +67,8 @@ def _model_drafter(name: str | Path, verifier: Pretrained, for_inference: Callab
     path, network = locate(name), verifier.checkpoint.network
     assert isinstance(network, Transformer)
     if holds_state_drafter(path):
-        reader = for_inference(read_state_drafter(path, network))
-        return StateDrafter(reader, network) if isinstance(reader, StateStepper) else HeadsDrafter(reader)
-    return paired(read_model(path, needs_dictionary=False), verifier, name, for_inference, slack)
+        return reading_drafter(for_inference(read_state_drafter(path, network)), network)
+    return paired(read_model(path, needs_dictionary=False, lazy=True), verifier, name, for_inference, slack)
 
 
 def paired(
@@ -80,11 +78,21 @@ def paired(
     if SpeechTransformer in (type(verifier.checkpoint.network), type(small.checkpoint.network)):
         return ListeningDrafter(for_inference(fitted(small, verifier, name)))
     check_pair(verifier, small, name, slack)
-    return drafter_for(for_inference(small.checkpoint.network))
+    network, theirs = small.checkpoint.network, verifier.checkpoint.network
+    if isinstance(theirs, Transformer) and network.architecture.frozen_encoder and _same_encoder(network, theirs):
+        network.encoder = None
+        return spec_drafter(for_inference(network), theirs)
+    return drafter_for(for_inference(network))
 
 
-def drafter_for(network: Network) -> AutoregressiveDrafter | BlockDrafter:
-    return AutoregressiveDrafter(network) if isinstance(network, Transformer) else BlockDrafter(network)
+def drafter_for(network: Network) -> Drafter:
+    return AutoregressiveDrafter(network) if isinstance(network, Transformer) else spec_drafter(network)
+
+
+def _same_encoder(drafter: Network, verifier: Network) -> bool:
+    """With another verifier than it was trained for, a drafter still has the encoder that it knows."""
+    assert drafter.encoder is not None and verifier.encoder is not None
+    return fingerprint(drafter.encoder) == fingerprint(verifier.encoder)
 
 
 def check_pair(verifier: Pretrained, drafter: Pretrained, name: str | Path, slack: int = 0) -> None:

@@ -6,7 +6,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from specdec.decoding.drafters.base import Drafter
 from specdec.decoding.failures import out_of_memory, run_isolated
 from specdec.decoding.graphs.round import GraphedRound
 from specdec.decoding.loop import SharedLoop
+from specdec.decoding.native_round import NativeRound
 from specdec.decoding.policy import Policy
 from specdec.decoding.request import Request
 from specdec.decoding.round import Round
@@ -45,7 +46,7 @@ class Engine:
         max_queued: int = MAX_QUEUED,
     ) -> None:
         self.verifier, self.generation, self.threads, self.max_queued = verifier, generation, threads, max_queued
-        self.round = GraphedRound(verifier, drafter, verifier.graphs) if verifier.graphs else Round(verifier, drafter)
+        self.round = _round_for(verifier, drafter)
         self.runner = self.round.runner
         self._say_once = functools.cache(log.warning)
         self._start()
@@ -84,9 +85,12 @@ class Engine:
             self.scheduler.retire()
         return batch
 
+    def on_its_threads(self) -> AbstractContextManager[None]:
+        return thread_count(self.threads, native=self.verifier.native is not None)
+
     @contextmanager
     def _modes(self) -> Iterator[None]:
-        with thread_count(self.threads), torch.inference_mode(), full_precision(self.verifier.device):
+        with self.on_its_threads(), torch.inference_mode(), full_precision(self.verifier.device):
             yield
 
     # The rest makes requests, and waits for them.
@@ -159,7 +163,7 @@ class Engine:
     def calibrate(self) -> None:
         """Measure now what `block_size="auto"` would otherwise measure in its first call."""
         if self.drafter is not None:
-            with thread_count(self.threads):
+            with self.on_its_threads():
                 self.round.cost.seconds(1, 1)
                 self.drafter.seconds(1, 1)
 
@@ -174,6 +178,12 @@ class Engine:
         """Free the KV caches, which otherwise stay as large as the largest batch has made them."""
         with self._stepping:
             self.round.clear()
+
+
+def _round_for(verifier: Transformer, drafter: Drafter | None) -> Round:
+    if verifier.graphs:
+        return GraphedRound(verifier, drafter, verifier.graphs)
+    return NativeRound(verifier, drafter) if verifier.native else Round(verifier, drafter)
 
 
 def longest_first(requests: list[Request]) -> list[Request]:

@@ -51,7 +51,7 @@ class Group:
             logits = verification.process(policy, logits, self.context(sizes, logits.device), tokens)
         blocks = [until_eos(blocks[row], policy.eos) for row in self.rows]
         judged = zip(self.requests, blocks, keep_greedily(logits, blocks, settings.beta, settings.tau), strict=True)
-        return {request: _verdict(policy, block, kept, own) for request, block, (kept, own) in judged}
+        return {request: verdict(policy, block, kept, own) for request, block, (kept, own) in judged}
 
     def select(self, batch: Tensor) -> Tensor:
         """This group's rows of a tensor."""
@@ -101,7 +101,8 @@ def group_by_policy(requests: list[Request]) -> list[Group]:
     return list(groups.values())
 
 
-def _verdict(policy: Policy, block: list[int], kept: int, own: list[int], logprobs: Sequence[float] = ()) -> Verdict:
+def verdict(policy: Policy, block: list[int], kept: int, own: list[int], logprobs: Sequence[float] = ()) -> Verdict:
+    """`own` are the verifier's tokens."""
     tokens, relaxed = until_eos([*block[:kept], own[kept]], policy.eos), [n for n in range(kept) if block[n] != own[n]]
     return Verdict(block, kept, tokens, relaxed, logprobs[: len(tokens)])
 
@@ -113,7 +114,7 @@ def _unpacked(policy: Policy, values: list[float], size: int, width: int) -> Ver
     kept = [*passes[: len(block)], 0].index(0)
     if not policy.built_in:
         check_ids("What the rule returned", [own[kept]], policy.vocab_size)
-    return _verdict(policy, block, kept, own, scores and [*scores[:kept], scores[width + kept]])
+    return verdict(policy, block, kept, own, scores and [*scores[:kept], scores[width + kept]])
 
 
 def _extended(request: Request, candidates: list[list[float]]) -> Beams:

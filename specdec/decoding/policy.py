@@ -26,6 +26,7 @@ class Policy:
         self.rule: Rule = _rule(settings) if settings.rule is None else settings.rule
         self.built_in = settings.rule is None and not own
         self.plainly_greedy = not (self.processors or self.samples)  # a drafter's choice is then just its best logit
+        self.greedy = self.plainly_greedy and self.built_in and self.num_beams == 1  # by the strict or relaxed rule
         self.key = repr((bans, shaping, _rule(settings), settings.num_beams, [*map(id, (settings.rule, *own))]))
 
 

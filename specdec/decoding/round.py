@@ -1,16 +1,21 @@
 """A round: draft a block, score it in one pass of the verifier, verify it by the rule, and advance."""
 
+from contextlib import nullcontext
+
 from torch import Tensor
 
 from specdec.decoding.beam import Beams
 from specdec.decoding.draft_length.auto import AutoDraftLength
-from specdec.decoding.draft_length.costs import PassCost
+from specdec.decoding.draft_length.costs import ROUND_SECONDS, PassCost
 from specdec.decoding.drafters.base import Draft, Drafter, Propose
 from specdec.decoding.groups import Outcomes, group_by_policy
 from specdec.decoding.request import Request
 from specdec.decoding.runner import ModelRunner
+from specdec.models.backends.threads import pytorch_threads
 from specdec.models.devices import upload
 from specdec.models.transformer import Transformer
+
+_MANY_LOGITS = 1 << 21  # then processing them is worth starting threads for
 
 
 class Round:
@@ -18,7 +23,7 @@ class Round:
 
     def __init__(self, verifier: Transformer, drafter: Drafter | None) -> None:
         self.verifier, self.drafter, self.device = verifier, drafter, verifier.device
-        self.runner, self.cost = ModelRunner(verifier), PassCost.of(verifier)
+        self.runner, self.cost = ModelRunner(verifier), PassCost.of(verifier, ROUND_SECONDS)
         self.suspects: list[Request] = []  # those that it is at work on, should it fail
         self._autos: dict[tuple[int, bool], AutoDraftLength] = {}  # by drafter, and by whether it samples
         self._auto: AutoDraftLength | None = None  # the one that chose this round's draft length
@@ -30,7 +35,7 @@ class Round:
     def decode(self, requests: list[Request]) -> None:
         draft = self.draft(requests)
         hidden = self.score(requests, draft)
-        outcomes = self.verify(requests, draft, self.verifier.logits(hidden))  # (rows, block + 1, vocab)
+        outcomes = self.verify(requests, draft, self.logits(requests, hidden))
         self.advance(requests, outcomes, hidden)
 
     def prefill(self, requests: list[Request]) -> list[Request]:
@@ -73,6 +78,11 @@ class Round:
         """The verifier's one pass: its hidden states at each position of each block, and after it."""
         return self.runner.forward(draft.after(self.rollback(requests), self.device))
 
+    def logits(self, requests: list[Request], hidden: Tensor) -> Tensor:
+        """(rows, block + 1, vocab). Where only the best of each is read, the others need not be exact."""
+        only_best = all(r.policy.greedy and r.settings.beta == 1 and r.logprobs is None for r in requests)
+        return self.verifier.greedy_logits(hidden) if only_best else self.verifier.logits(hidden)
+
     def rollback(self, requests: list[Request]) -> list[list[int]]:
         """Cut each row's KV cache back to before its last token, which is all that rejecting takes. Returns those."""
         self.suspects = requests
@@ -85,10 +95,12 @@ class Round:
         outcomes: Outcomes = {}
         for group in group_by_policy(requests):
             self.suspects = group.requests
-            outcomes |= group.verify(logits, draft)
+            heavy = not group.policy.built_in or (logits.numel() > _MANY_LOGITS and not group.policy.greedy)
+            with pytorch_threads() if heavy else nullcontext():
+                outcomes |= group.verify(logits, draft)
         return outcomes
 
-    def advance(self, requests: list[Request], outcomes: Outcomes, hidden: Tensor) -> None:
+    def advance(self, requests: list[Request], outcomes: Outcomes, hidden: Tensor | None) -> None:
         """Only now do requests change, so a round that fails earlier can be run again."""
         self.suspects, row, parents = requests, 0, dict[int, int]()
         for request in requests:
@@ -97,7 +109,7 @@ class Round:
                 parents |= {row + beam: row + parent for beam, parent in enumerate(outcome.parents)}
                 request.advance_beams(outcome)
             else:
-                if request.states is not None:
+                if request.states is not None and hidden is not None:
                     request.states.target[len(request.tokens) :] = hidden[row].unbind()
                 request.advance(outcome)
             row += request.policy.num_beams

@@ -117,10 +117,20 @@ class ModelRunner:
             return self.network.decode(*inputs, self.cross_kv_cache)
         rows, width = inputs[0].shape[:2]
         cached = self.kv_cache.lengths[:rows]
-        cache = self.kv_cache = self._grown(self.kv_cache, rows, max(cached) + width)
+        cache = self.kv_cache = self._grown(self.kv_cache, rows, max(cached) + width + self.network.decoder.masks)
         hidden = self.network.decode(*inputs, self.cross_kv_cache, cache)
         cache.lengths[:rows] = [length + count for length, count in zip(cached, counts or [width] * rows, strict=True)]
         return hidden
+
+    def lend(self, growth: int) -> tuple[KVCache, KVCache | None]:
+        """The caches of a request that is alone, with room for `growth` tokens, for a native round to write to."""
+        columns = self.kv_cache.lengths[0] + growth + self.network.decoder.masks
+        self.kv_cache = self._grown(self.kv_cache, 1, columns)
+        return self.kv_cache, self.cross_kv_cache
+
+    def written(self, length: int) -> None:
+        """That round has left it this many tokens."""
+        self.kv_cache.lengths[0] = length
 
     @property
     def arena(self) -> Hashable:

@@ -19,12 +19,15 @@ _PACKAGES = ("torch", "transformers", "lightning", "sacrebleu", "rouge-score", "
 def provenance(device: "torch.device", kernels: str) -> dict[str, Any]:
     import torch  # which `software` does without
 
+    from specdec.models.backends.selection import instructions
+    from specdec.models.backends.threads import num_threads
+
     hardware = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": _processor(),
-        "instructions": torch.backends.cpu.get_cpu_capability(),
+        "instructions": instructions(kernels),
         "cores": os.cpu_count(),
-        "threads": torch.get_num_threads(),
+        "threads": num_threads(),
         "kernels": kernels,
     }
     return {"hardware": hardware, **software()}

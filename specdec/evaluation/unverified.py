@@ -2,7 +2,7 @@
 
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.base import Drafter
-from specdec.decoding.drafters.spec import BlockDrafter
+from specdec.decoding.drafters.spec import OnePassDrafter
 from specdec.decoding.engine import Engine
 from specdec.decoding.request import Request, Verdict, until_eos
 from specdec.decoding.round import Round
@@ -12,7 +12,7 @@ from specdec.models.transformer import Transformer
 
 
 def decodes_alone(drafter: object) -> bool:
-    return isinstance(drafter, AutoregressiveDrafter | BlockDrafter)
+    return isinstance(drafter, AutoregressiveDrafter | OnePassDrafter)
 
 
 class UnverifiedEngine(Engine):

@@ -53,6 +53,8 @@ class Architecture:
     positions_every_layer: bool = False
     block_positions: bool = False  # each token also learns how far it stands from the first mask
     shifted: bool = False  # each position reads the token before its own, as in the verifier whose layers it inherits
+    cached_prefix: bool = False  # the prefix is causal, and stays in a KV cache. Its last position begins the block
+    frozen_encoder: bool = False  # the encoder and the embeddings are the verifier's, and are not trained
     mask_token: Whole = 3  # the unknown word; this is its id in specdec's vocabularies and in fairseq's
 
     # What few checkpoints have.
@@ -78,6 +80,15 @@ class Architecture:
             raise SpecDecError("model.copy_source and model.positions_every_layer need absolute positions.")
         if self.copy_source and self.source_vocab_size:
             raise SpecDecError("model.copy_source needs one embedding for sources and targets. Set it to false.")
+        if self.cached_prefix and (self.copy_source or self.positions_every_layer or not self.shifted):
+            raise SpecDecError("model.cached_prefix needs model.shifted, and no copy_source or positions_every_layer.")
+        if self.block_size is None and (self.cached_prefix or self.frozen_encoder):
+            raise SpecDecError("model.cached_prefix and model.frozen_encoder are a drafter's. Set model.block_size.")
+
+    @property
+    def masks(self) -> int:
+        """Those that follow a cached prefix."""
+        return self.block_size - 1 if self.block_size and self.cached_prefix else 0
 
     @property
     def prompted(self) -> bool:

@@ -78,14 +78,11 @@ class SpeechTransformer(Transformer):
             if window.encoded is None:
                 window.encoded = self.encode_frames(window.spectrogram(self.architecture.mel_bands))
             encoded.append(window.encoded)
-        return self.remember(encoded)
+        padded = nn.utils.rnn.pad_sequence(encoded, batch_first=True).to(self.dtype)
+        return self.remember(padded, list(map(len, encoded)))
 
     def encode_frames(self, frames: Tensor) -> Tensor:
         """(frames, bands) -> (frames / 2, width)."""
         assert self.encoder is not None
         embedded = self.encoder_input.convolve(frames.to(self.device, self.dtype))[None]
         return self.encoder(self.encoder_input(embedded, self.encoder_input.locate(embedded)), [embedded.shape[1]])[0]
-
-    def remember(self, encoded: list[Tensor]) -> KVCache:
-        padded = nn.utils.rnn.pad_sequence(encoded, batch_first=True).to(self.dtype)
-        return self.decoder.remember(self.memory(padded), list(map(len, encoded)))

@@ -7,14 +7,19 @@ from specdec.models.architecture import Architecture
 from specdec.models.devices import upload
 from specdec.models.kv_cache import KVCache
 from specdec.models.layers import Context, Layer, make_norm
+from specdec.models.layout import Layout
 from specdec.models.positions import RelativeBias
 
 
 class BaseStack(nn.Module):
-    """What a `Stack` shares with the native one that stands in for it: the shape of its caches."""
+    """What a `Stack` shares with the native one that stands in for it: the shape of its caches.
 
-    def __init__(self, architecture: Architecture, depth: int, causal: bool, cross: bool) -> None:
+    masks: in a causal stack that drafts a block in one pass, the last tokens of each row, which all see each other.
+    """
+
+    def __init__(self, architecture: Architecture, depth: int, causal: bool, cross: bool, masks: int) -> None:
         super().__init__()
+        self.masks = masks
         self.architecture, self.depth, self.causal, self.cross = architecture, depth, causal, cross
 
     def cache_shape(self, rows: int, capacity: int) -> tuple[int, ...]:
@@ -30,8 +35,8 @@ class BaseStack(nn.Module):
 
 
 class Stack(BaseStack):
-    def __init__(self, architecture: Architecture, depth: int, *, causal: bool, cross: bool) -> None:
-        super().__init__(architecture, depth, causal, cross)
+    def __init__(self, architecture: Architecture, depth: int, *, causal: bool, cross: bool, masks: int = 0) -> None:
+        super().__init__(architecture, depth, causal, cross, masks)
         self.layers = nn.ModuleList(Layer(architecture, cross) for _ in range(depth))
         self.norm = make_norm(architecture) if architecture.pre_norm else None
         self.relative = RelativeBias(architecture, causal) if architecture.positions == "relative" else None
@@ -43,25 +48,30 @@ class Stack(BaseStack):
         cross_kv_cache: KVCache | None = None,
         kv_cache: KVCache | None = None,
         each_layer: Tensor | None = None,
-        segments: Tensor | None = None,
+        layout: Layout | None = None,
     ) -> Tensor:
         """Run (rows, tokens, width) through every layer.
 
-        lengths: each row's real tokens. A causal stack needs none, as its padding comes last.
+        lengths: each row's real tokens, before any masks. Other causal stacks need none, as padding comes last.
         cross_kv_cache: the sources, one for each row, or for each group of rows that its `readers` count.
         kv_cache: earlier tokens. The new ones are written after them, and the caller moves the lengths on.
         each_layer: added to `x` before every layer.
-        segments: (rows, tokens) labels that pack several sequences in a row. Each sees only itself.
+        layout: in place of `lengths`, for rows that pack several blocks.
         """
         rows, tokens, _ = x.shape
         starts, cached = (None, None) if kv_cache is None else kv_cache.before(rows, tokens)
         keys = torch.arange(tokens if cached is None else cached.shape[4], device=x.device)
         queries = keys[None, :tokens] if starts is None else keys[:tokens] + starts[:, None]
         distances = keys - queries[..., None]  # (rows or 1, queries, keys)
-        if self.causal:
+        if layout is not None:
+            distances = layout.positions[:, None, :] - layout.positions[..., None]
+            visible = layout.visible(self.causal)[:, None]
+        elif self.masks:
+            assert lengths is not None
+            first = (upload(lengths, x.device)[:, None] + queries[:, :1])[..., None]  # of each row's masks
+            visible = ((distances <= 0) | (queries[..., None] >= first) & (keys < first + self.masks))[:, None]
+        elif self.causal:
             visible = (distances <= 0)[:, None]
-        elif segments is not None:
-            visible = (segments[:, :, None] == segments[:, None, :])[:, None]
         else:
             assert lengths is not None
             visible = _visible(upload(lengths, x.device), len(keys))

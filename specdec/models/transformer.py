@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.backends.cuda_graphs import Graphs
+from specdec.models.backends.native.networks import NativeDecoder
 from specdec.models.devices import upload, upload_rows
 from specdec.models.kv_cache import KVCache
 from specdec.models.layers import make_norm
@@ -60,6 +61,9 @@ class Decoding(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
+    def before_inference(self) -> None:
+        """Make any change that only decoding gains by."""
+
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return self.decoder.new_cache(rows, capacity, self.dtype, self.device)
 
@@ -82,7 +86,8 @@ class EncoderDecoder(Decoding):
             # The cross-attention keys and values of all decoder layers, in one product.
             self.memory = nn.Linear(width, depth * 2 * decoder.heads * decoder.head_size, architecture.bias)
         self.decoder_input = Input(architecture)
-        self.decoder = Stack(decoder, depth, causal=architecture.block_size is None, cross=not architecture.prompted)
+        causal = architecture.block_size is None or architecture.cached_prefix
+        self.decoder = Stack(decoder, depth, causal=causal, cross=not architecture.prompted, masks=architecture.masks)
         self.output = nn.Linear(width, architecture.vocab_size, architecture.output_bias)
         self.tie_output()
 
@@ -120,10 +125,16 @@ class EncoderDecoder(Decoding):
 
     def encode(self, source: Tensor, lengths: list[int]) -> KVCache:
         """(rows, source) -> the keys and values that the decoder's layers attend to."""
+        return self.remember(self.encoded(source, lengths), lengths)
+
+    def encoded(self, source: Tensor, lengths: list[int]) -> Tensor:
+        """(rows, source) -> (rows, source, width)."""
         assert self.encoder is not None
         own = self.source_embedding
         embedded = self.embed(source) if own is None else torch.embedding(own, source).to(self.dtype)
-        encoded = self.encoder(self.encoder_input(embedded, self.encoder_input.locate(source)), lengths)
+        return self.encoder(self.encoder_input(embedded, self.encoder_input.locate(source)), lengths)
+
+    def remember(self, encoded: Tensor, lengths: list[int]) -> KVCache:
         return self.decoder.remember(self.memory(encoded), lengths, encoded)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -135,8 +146,17 @@ class EncoderDecoder(Decoding):
 class Transformer(EncoderDecoder):
     """Autoregressive: any verifier, and the small models that draft for one."""
 
+    native: NativeDecoder | None = None  # on a CPU, what runs its two ends
+
     def decode(self, tokens: Tensor, cross_kv_cache: KVCache | None, kv_cache: KVCache | None = None) -> Tensor:
         """(rows, tokens) -> (rows, tokens, width). With `kv_cache`, each row goes on from its length there."""
         starts = None if kv_cache is None else kv_cache.lengths[: tokens.shape[0]]
-        x = self.decoder_input(self.embed(tokens), self.decoder_input.locate(tokens, starts))
+        if self.native and (starts or self.architecture.padding_token is None):
+            x = self.native.embed(tokens, starts)
+        else:
+            x = self.decoder_input(self.embed(tokens), self.decoder_input.locate(tokens, starts))
         return self.decoder(x, cross_kv_cache=cross_kv_cache, kv_cache=kv_cache)
+
+    def greedy_logits(self, hidden: Tensor) -> Tensor:
+        """Logits with the same arg max as `logits` has. The others may be rough."""
+        return self.native.greedy_logits(hidden) if self.native else self.logits(hidden)

@@ -5,9 +5,8 @@ import torch
 
 from specdec.errors import SpecDecError
 from specdec.models.backends import packed
-from specdec.models.backends.native.linear import Arena, NativeLinear
+from specdec.models.backends.native.linear import Arena, NativeLinear, NativeOutput, narrowest_format
 from specdec.models.backends.selection import choose_kernels, for_inference
-from specdec.models.backends.weight_formats import narrowest_exact
 from tests import tiny
 from tests.tiny import MASK
 
@@ -56,13 +55,60 @@ def test_int8_sums_do_not_overflow(pack):
     torch.testing.assert_close(pack(layer, "int8")(torch.ones(2, 8192)), torch.full((2, 3), 8192.0))
 
 
+@pytest.fixture
+def native(kernels):
+    if kernels != "native":
+        pytest.skip("only the native kernels have this")
+
+
+def test_every_float16_weight_comes_back_as_it_was(native):
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
+    layer = torch.nn.Linear(1, int(halves.isfinite().sum()), bias=False)
+    layer.weight.copy_(halves[halves.isfinite(), None])
+    assert NativeLinear(layer, "exact", Arena())(torch.ones(1)).equal(layer.weight[:, 0])
+
+
+@pytest.mark.parametrize("held", [torch.float32, torch.float16, torch.bfloat16])
+def test_skipping_zero_inputs_changes_no_bit(native, held):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(150, 201).to(held).float(), (torch.randn(14, 150) - 1).relu()
+    x[0], x[1] = 0, 1
+    assert NativeLinear(layer, "exact", Arena(), sparse=True)(x).equal(NativeLinear(layer, "exact", Arena())(x))
+    assert (NativeLinear(layer, "int8", Arena(), sparse=True)(x) - layer(x)).norm() < 0.01 * layer(x).norm()
+
+
+def test_int8_sums_hold_an_input_that_is_parallel_to_the_weights(native):
+    layer = torch.nn.Linear(256, 64, bias=False)
+    layer.weight.copy_(
+        torch.randn(64, 256, generator=torch.manual_seed(0)).sign() * (torch.rand(64, 256) < torch.rand(64, 1))
+    )
+    x = torch.cat([layer.weight, -layer.weight])
+    assert (NativeLinear(layer, "int8", Arena())(x) - layer(x)).abs().max() < 0.03 * layer(x).max()
+
+
+@pytest.mark.parametrize("spread", [1.0, 1e-3, 1e-6, 0.0])
+def test_the_rough_output_layer_finds_the_exact_best_even_among_ties(native, spread):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(100, 1003), torch.randn(40, 100) * torch.logspace(-3, 3, 40)[:, None]
+    layer.weight.copy_(layer.weight[0] + spread * layer.weight), layer.bias.mul_(spread)
+    layer.bias[5], x[:, 7], x[0] = -torch.inf, 30 * x[:, 7], 0
+    output = NativeOutput(layer, "exact", Arena(), scale=0.5)
+    rough, exact = output.greedy_logits(x), output(x * 0.5)
+    assert rough.argmax(1).equal(exact.argmax(1)) and rough.amax(1).equal(exact.amax(1))
+    assert spread < 1 or (rough != exact).float().mean() > 0.5  # or nothing would be saved
+
+
 def test_weights_are_narrowed_only_when_nothing_is_lost():
     weight = torch.randn(300, 8, generator=torch.manual_seed(0))
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        assert narrowest_exact(weight.to(dtype).float()).dtype == dtype
+        assert narrowest_format(weight.to(dtype).float()) == dtype
     almost = weight.half().float()
     almost[-1, -1] += 1e-5
-    assert narrowest_exact(almost).dtype == torch.float32
+    assert narrowest_format(almost) == torch.float32
+    halves = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.float16).float()
+    assert narrowest_format(halves[halves.isfinite()]) == torch.float16
+    for beyond in (2**-25, 2**-15 + 2**-25, 65_536 + 64, torch.inf):
+        assert narrowest_format(torch.tensor([1 + 2**-10, beyond])) == torch.float32
     if packed.available():
         layer = torch.nn.Linear(8, 300)
         layer.weight.copy_(almost)

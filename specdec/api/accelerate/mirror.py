@@ -79,7 +79,7 @@ class Mirror:
         pack = partial(for_inference, device=device, kernels=kernels)
         precision = choose_precision(options.precision or "exact", kernels, device)
         pack_drafter = partial(pack, precision=choose_precision(options.drafter_precision, kernels, device, True))
-        with thread_count(options.threads):
+        with thread_count(options.threads, native=kernels == "native"):
             verifier, drafter = _converted(self.model), None
             try:
                 drafter = self._drafter(verifier, pack_drafter)

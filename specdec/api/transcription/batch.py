@@ -12,7 +12,6 @@ from specdec.data.audio import Audio, read_audio
 from specdec.decoding.request import Request
 from specdec.decoding.scheduler import Call
 from specdec.errors import SpecDecError
-from specdec.models.backends.threads import thread_count
 from specdec.models.spectrogram import SAMPLE_RATE
 
 _BATCH_SIZE = 8  # recordings. Each holds 110 MB of keys and values in whisper-small, and 490 MB in large-v3
@@ -51,7 +50,7 @@ def transcribe_each(
 
     def resume(index: int, steps: Steps) -> Iterator[tuple[int, Transcript | SpecDecError]]:
         try:
-            with thread_count(engine.threads):
+            with engine.on_its_threads():
                 request = next(steps)
         except StopIteration as end:
             yield index, end.value

@@ -27,6 +27,10 @@ class Acceptance:
         """Once it is drafted: by how tokens of that confidence have really fared."""
         return self._level(confidence).value
 
+    @property
+    def by_confidence(self) -> list[float]:
+        return [estimate.value for estimate in self._by_confidence]
+
     def record(self, outcomes: list[bool], confidence: list[float] | None) -> None:
         """Learn from one block, up to its first rejection."""
         for position, kept in enumerate(outcomes):

@@ -16,11 +16,17 @@ from specdec.decoding.draft_length.costs import PassCost
 from specdec.decoding.draft_length.experience import Experience
 from specdec.decoding.drafters.base import Draft, Drafter, Propose
 from specdec.decoding.request import Request
+from specdec.models.backends.native.round import Plan
+from specdec.models.backends.threads import num_threads
 from specdec.models.devices import is_host
 
 _MARGIN = 1.05  # drafting must promise this speed-up, since the estimates are not exact
 _PROBE_SHARE = 0.01  # of the time, spent on trying a drafter that has not been paying
 _PROBE_SIZE = 2
+# After its first rounds the costs are measured again, so that one stall at the start does not decide for good.
+_FIRST_ROUNDS, _SETTLED = 16, 32
+
+Guesses = dict[Request, tuple[list[int], list[float] | None]]  # each one's drafted tokens, and the confidence in them
 
 
 class AutoDraftLength:
@@ -31,20 +37,37 @@ class AutoDraftLength:
         self._by_confidence = not samples and (self.on_host or not drafter.seconds(1, 1))
         self._costs: dict[tuple[int, int, int], tuple[list[float], list[float]]] = {}
         self._batch = (0, 0, 0)  # the requests that draft, all the rows of the verifier's pass, and the threads
+        self._rounds = -_FIRST_ROUNDS
         self._resting = False  # drafting does not pay for that batch
-        self._resumed = False
-        self._rate = 0.0
-        self._guesses: dict[Request, tuple[list[int], list[float] | None]] = {}  # with what was not shown of them
+        self._rate, self._size, self._catching_up = 0.0, 1, False  # the best that a fixed size promises, and that size
+        self._guesses: Guesses = {}  # with what was not shown of them
         self._timed: tuple[float, float] | None = None  # when this round's verifying began, and what it should take
 
     def draft(self, requests: list[Request], rows: int, propose: Propose) -> Draft | None:
         """Blocks for `requests`, if any are worth verifying in a pass of `rows` rows."""
-        experience, batch = self.experience, (len(requests), rows, torch.get_num_threads())
+        if not any(sizes := self.sizes(requests, rows)):
+            return None
+        begun = time.perf_counter()
+        shown = guess = propose(requests, sizes, self._keep_drafting if self._by_confidence else None)
+        guesses: Guesses = dict.fromkeys(requests, ([], None))
+        if self._by_confidence:
+            assert guess.confidence is not None
+            guesses = dict(zip(requests, zip(guess.blocks, guess.confidence, strict=True), strict=True))
+            shown = self._trimmed(guess, guess.confidence)
+        self.drafted(guesses, guess.width, shown.width, begun, time.perf_counter() - begun)
+        return shown
+
+    def sizes(self, requests: list[Request], rows: int) -> list[int]:
+        """Begin a round. Returns the most that each request may draft."""
+        experience, batch = self.experience, (len(requests), rows, num_threads())
+        self._rounds += 1
+        if 0 <= self._rounds < _SETTLED and self.verifier.remeasure(self._rounds):
+            self._costs.clear()
         # Until the next probe nothing is learned, so the answer stands. A small model's step would feel the asking.
         resting = self._resting and batch == self._batch and experience.credit < 0
-        self._batch, self._guesses, self._timed = batch, {}, None
+        self._batch, self._guesses, self._timed, self._catching_up = batch, {}, None, not self._size
         verifying, drafting = self._seconds()
-        self._rate, size = (self._rate, 0) if resting else self._best_size()
+        self._rate, self._size = _, size = (self._rate, 0) if resting else self._best_size()
         # A probe is drafted, and held against the token that the verifier writes anyway.
         probing = not size and experience.credit >= 0
         if not size:
@@ -52,27 +75,25 @@ class AutoDraftLength:
         free = not drafting[-1] and self._by_confidence  # then its confidence alone can decide
         largest = self.drafter.largest_block
         most = largest if free or (size and self._by_confidence) else min(size or probing * _PROBE_SIZE, largest)
-        resumed, self._resumed, self._resting = self._resumed, not size, not most
-        if not most or not any(sizes := [request.room(most) for request in requests]):
-            return None
+        self._resting = not most
+        return [request.room(most) for request in requests]
 
-        begun = time.perf_counter()
-        shown = guess = propose(requests, sizes, self._keep_drafting if self._by_confidence else None)
-        if self._by_confidence:
-            assert guess.confidence is not None
-            self._guesses = dict(zip(requests, zip(guess.blocks, guess.confidence, strict=True), strict=True))
-            shown = self._trimmed(guess, guess.confidence)
-        else:
-            self._guesses = dict.fromkeys(requests, ([], None))
-        spent = time.perf_counter() - begun
-        if not size:
-            experience.credit -= 0 if free else spent
+    def plan(self, most: int) -> Plan:
+        """`_keep_drafting` and `_trimmed` for one request, as tables for the native round."""
+        verifying = self._seconds()[0]
+        prices = [self._rate * (seconds - verifying[0]) for seconds in verifying[: most + 1]]
+        return Plan(self.experience.acceptance.by_confidence, list(map(self._bar, range(most))), prices)
+
+    def drafted(self, guesses: Guesses, size: int, shown: int, begun: float, spent: float) -> None:
+        """Hear that drafting `size` tokens took `spent` seconds from `begun`, and that `shown` of them are verified."""
+        (verifying, drafting), experience, self._guesses = self._seconds(), self.experience, guesses
+        if not self._size:
+            experience.credit -= spent if drafting[-1] or not self._by_confidence else 0
             experience.doubt_timing()
-        elif (bare := drafting[guess.width]) and not resumed:  # catching up is not typical
+        elif (bare := drafting[size]) and not self._catching_up:  # which is not typical
             # A device is still at work when the host is done.
             experience.drafting.record(spent if self.on_host else max(spent, bare), bare)
-            self._timed = (begun + spent, verifying[shown.width]) if self.on_host else None
-        return shown
+            self._timed = (begun + spent, verifying[shown]) if self.on_host else None
 
     def learn(self, verdicts: Mapping[Request, Any]) -> None:
         """Hear how the last draft fared."""
@@ -116,14 +137,16 @@ class AutoDraftLength:
         """The chance that a block is kept up to each of its tokens."""
         return list(accumulate(map(self.experience.acceptance.given, confidence), mul))
 
+    def _bar(self, size: int) -> float:
+        """The mean chance of a block of `size` to be kept whole, above which one more token is worth its time."""
+        (verifying, drafting), experience = self._seconds(), self.experience
+        cost = verifying[size + 1] - verifying[size] + experience.overhead * (drafting[size + 1] - drafting[size])
+        return self._rate * cost / max(experience.acceptance.at(size), 1e-9)
+
     def _keep_drafting(self, growing: list[list[float]]) -> bool:
-        (verifying, drafting), size = self._seconds(), max(map(len, growing), default=0)
-        if size >= self.drafter.largest_block:
-            return False
+        size = max(map(len, growing), default=0)
         alive = sum([1.0, *self._survival(confidence)][-1] for confidence in growing)
-        gain = alive / self._batch[1] * self.experience.acceptance.at(size)
-        cost = verifying[size + 1] - verifying[size] + self.experience.overhead * (drafting[size + 1] - drafting[size])
-        return gain > self._rate * cost
+        return size < self.drafter.largest_block and alive / self._batch[1] > self._bar(size)
 
     def _trimmed(self, draft: Draft, confidences: list[list[float]]) -> Draft:
         """The draft cut to the width that is best worth verifying, now that drafting it is paid for."""

@@ -11,78 +11,87 @@ from torch import Tensor
 
 from specdec.decoding.runner import Forward
 from specdec.models.backends.cuda_graphs import Graph
+from specdec.models.backends.threads import num_threads
 from specdec.models.devices import upload
 from specdec.models.kv_cache import KVCache, StaticKVCache
 from specdec.models.transformer import Decoding, Transformer
 
 Pass = Callable[[], Tensor]
 
-_LADDER = (1, 2, 4, 6, 8, 12, 16, 24, 48, 96, 192, 384, 768)  # tokens in a pass
+_LADDER = (1, 4, 6, 8, 12, 17, 24, 48, 96, 192, 384, 768)  # tokens in a pass
 _GPU_LADDER = (1, 24, 192, 768)  # its cost is flat for longer, and each size has a graph to capture
-_BUDGET = 0.35  # seconds of measuring
+_REPEATS, _BUDGET = 5, 0.003  # passes and seconds, at most, for one size
+_LONGEST = 0.06  # seconds of a pass, after which no wider one is measured
 SOURCE_LENGTH = 16
+ROUND_SECONDS = 1e-4  # roughly, of the engine's own work in any round
 
 
 class PassCost:
     """A pass costs by its tokens: flat while reading the weights is the limit, then in proportion.
 
-    `prepare(rows, width)` returns a pass of that size over blank inputs.
+    `prepare(rows, width)` returns a pass of that size over blank inputs. `overhead` are seconds that come with each.
     """
 
-    def __init__(self, network: Decoding, prepare: Callable[[int, int], Pass]) -> None:
-        self.network, self.prepare = network, prepare
+    def __init__(self, network: Decoding, prepare: Callable[[int, int], Pass], overhead: float = 0) -> None:
+        self.network, self.prepare, self.overhead = network, prepare, overhead
         self._table: dict[Hashable, Graph] = {}
         self._curves: dict[int, list[float]] = {}
 
     @classmethod
-    def of(cls, network: Transformer) -> "PassCost":
-        return cls(network, partial(_autoregressive_pass, network))
+    def of(cls, network: Transformer, overhead: float = 0) -> "PassCost":
+        return cls(network, partial(_autoregressive_pass, network), overhead)
 
     @property
     def ladder(self) -> tuple[int, ...]:
         return _LADDER if self.network.device.type == "cpu" else _GPU_LADDER
 
     def seconds(self, rows: int, width: int) -> float:
-        curve, ladder = self.curve(), self.ladder
-        tokens = rows * width
+        tokens, ladder = rows * width, self.ladder
+        curve = self.curve(tokens)
         upper = bisect_left(ladder, tokens)
         if upper >= len(curve):  # beyond what there was time to measure: the slope of the last stretch
             lower, upper = max(0, len(curve) - 3), len(curve) - 1
         else:
             lower, upper = max(0, upper - 1), max(1, upper)
         share = (tokens - ladder[lower]) / (ladder[upper] - ladder[lower])
-        return curve[lower] + share * (curve[upper] - curve[lower])
+        # Noise only ever adds time, and a wider pass is never cheaper.
+        low, high = min(curve[lower:]), min(curve[upper:])
+        return self.overhead + low + share * (high - low)
 
-    def curve(self) -> list[float]:
-        threads = torch.get_num_threads()
-        if threads not in self._curves:
-            self._curves[threads] = self._measure()
-            self._table.clear()
-        return self._curves[threads]
+    def curve(self, tokens: int) -> list[float]:
+        """The seconds of each size of the ladder. It is climbed only as far as `tokens`, to save time."""
+        curve, ladder = self._curves.setdefault(num_threads(), []), self.ladder
+        wanted = len(ladder) if ladder is _GPU_LADDER else min(max(2, bisect_left(ladder, tokens) + 1), len(ladder))
+        while len(curve) < wanted and (ladder is _GPU_LADDER or len(curve) < 2 or curve[-1] < _LONGEST):
+            curve.append(self._measure(ladder[len(curve)]))
+        return curve
+
+    def remeasure(self, turn: int) -> bool:
+        """Time each size twice more, one a `turn`, and keep its best. False once that is done."""
+        curve = self.curve(1)
+        if self.network.graphs or turn >= 2 * len(curve):
+            return False
+        step = turn % len(curve)
+        curve[step] = min(curve[step], self._measure(self.ladder[step]))
+        return True
 
     @torch.inference_mode()
-    def _measure(self) -> list[float]:
-        """Climb the ladder for a third of the budget, then repeat those sizes and keep the best of each."""
-        ladder = self.ladder
-        curve = [self._time(tokens) for tokens in ladder] if ladder is _GPU_LADDER else []
-        begun = time.perf_counter()
-        while len(curve) < 2 or (len(curve) < len(ladder) and time.perf_counter() - begun < _BUDGET / 3):
-            curve.append(self._time(ladder[len(curve)]))
-        for _ in range(4):
-            for step, best in enumerate(curve):
-                if time.perf_counter() - begun < _BUDGET:
-                    curve[step] = min(best, self._time(ladder[step]))
-        # Noise only ever adds time, and a wider pass is never cheaper.
-        return [min(curve[step:]) for step in range(len(curve))]
+    def _measure(self, tokens: int) -> float:
+        """The best of a few passes."""
+        times = [self._time(tokens)]
+        while len(times) < _REPEATS and (sum(times) < _BUDGET or self.network.graphs):
+            times.append(self._time(tokens))
+        self._table.clear()
+        return min(times)
 
     def _time(self, tokens: int) -> float:
         rows, graphs = -(-tokens // 24), self.network.graphs
         run = self.prepare(rows, tokens // rows)
         if graphs is not None:  # a round is replayed, so eager launches would be the wrong cost
             run = partial(graphs.run, self._table, tokens, run)
-            run().amax(-1).tolist()
+            run()[..., -1].tolist()
         begun = time.perf_counter()
-        run().amax(-1).tolist()  # reading a result back waits for the device
+        run()[..., -1].tolist()  # reading a result back waits for the device
         return time.perf_counter() - begun
 
 
@@ -94,10 +103,18 @@ def blank_forward(network: Decoding, rows: int, width: int) -> Forward:
         return StaticKVCache(states, upload(lengths, network.device)) if network.graphs else KVCache(states, lengths)
 
     caches = [blank(SOURCE_LENGTH, SOURCE_LENGTH) if network.decoder.cross else None]
-    caches += [blank(0, width)] if network.decoder.causal else []
+    caches += [blank(0, width + network.decoder.masks)] if network.decoder.causal else []
     return lambda *inputs, counts=None: cast(Any, network).decode(*inputs, *caches)
 
 
+def blank_counts(network: Decoding, rows: int, width: int) -> list[int] | Tensor:
+    return upload([width] * rows, network.device) if network.graphs else [width] * rows
+
+
 def _autoregressive_pass(network: Transformer, rows: int, width: int) -> Pass:
-    tokens, forward = network.pad([[0] * width] * rows), blank_forward(network, rows, width)
-    return lambda: network.logits(forward(tokens))
+    # Different tokens wake different units of a ReLU, and only their weights are read.
+    tokens = network.pad([[place % network.architecture.vocab_size for place in range(width)]] * rows)
+    forward = blank_forward(network, rows, width)
+    # Blank inputs leave no token ahead, so rescoring the best would take far longer than it does for real ones.
+    logits = network.native.rough_logits if network.native else network.logits
+    return lambda: logits(forward(tokens))

@@ -3,14 +3,14 @@
 from torch import Tensor
 
 from specdec.decoding.draft_length.costs import PassCost
-from specdec.decoding.drafters.network import Feed, Logits, NetworkDrafter
+from specdec.decoding.drafters.network import Feed, Logits
+from specdec.decoding.drafters.tokens import TokenDrafter
 from specdec.decoding.request import Request
-from specdec.decoding.runner import Forward, ModelRunner, known, last_of
+from specdec.decoding.runner import Forward, ModelRunner, last_of
 from specdec.models.transformer import Transformer
 
 
-class AutoregressiveDrafter(NetworkDrafter):
-    runner: ModelRunner
+class AutoregressiveDrafter(TokenDrafter):
     block_size = 6
     largest_block = 16
 
@@ -18,13 +18,11 @@ class AutoregressiveDrafter(NetworkDrafter):
         self.network, self.runner, self.cost = network, ModelRunner(network), PassCost.of(network)
         self._last: dict[Request, tuple[int, int, int]] = {}  # each one's last draft: its round, start and size
 
-    def feed(self, requests: list[Request], sizes: list[int]) -> Feed:
-        """Whichever tokens its cache lacks: it may have been left out of some rounds."""
+    def unread(self, requests: list[Request], sizes: list[int]) -> list[list[int]]:
         self.runner.assign(requests)
         cached = self.runner.rollback([len(request.prompt) + self._valid(request) for request in requests])
         self._last = {r: (r.rounds, len(r.tokens), size) for r, size in zip(requests, sizes, strict=True)}
-        new = [known(self.network, (r.prompt + r.tokens)[count:]) for r, count in zip(requests, cached, strict=True)]
-        return Feed((self.network.pad(new),), list(map(len, new)))
+        return [(r.prompt + r.tokens)[count:] for r, count in zip(requests, cached, strict=True)]
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
         network, vocab = self.network, self.network.architecture.vocab_size

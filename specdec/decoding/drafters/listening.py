@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.request import Request
@@ -24,8 +25,10 @@ class ListeningDrafter(AutoregressiveDrafter):
     def _listen(self, requests: list[Request]) -> KVCache:
         network, windows = self.network, [request.audio for request in requests if request.audio is not None]
         if network.encoder is None:
-            return network.remember([window.encoded for window in windows if window.encoded is not None])
-        return network.remember([network.encode_frames(self._frames(window)) for window in windows])
+            encoded = [window.encoded for window in windows if window.encoded is not None]
+        else:
+            encoded = [network.encode_frames(self._frames(window)) for window in windows]
+        return network.remember(pad_sequence(encoded, batch_first=True).to(network.dtype), list(map(len, encoded)))
 
     def _frames(self, window: Window) -> Tensor:
         """Those that hold audio, and a little of the silence after them, by which a drafter knows where to stop."""

@@ -1,7 +1,7 @@
 """What the drafters with a network share: from its logits to a block, chosen as each request's policy would choose."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,12 @@ from specdec.decoding.policy import Policy
 from specdec.decoding.request import Request, until_eos
 from specdec.decoding.runner import Forward, ModelRunner
 from specdec.decoding.verification import Context, best_tokens, choose
+from specdec.models.backends.native.linear import NativeLinear
+from specdec.models.backends.native.round import Drafting
 from specdec.models.devices import is_host, upload
 
-# All (batch, size, vocab) at once, or a function from the (batch, 1) tokens just chosen to (batch, vocab).
+# All (batch, size, vocab) at once, or a function from the (batch, 1) tokens just chosen to (batch, vocab). A function
+# may have a `confidence()`, for each row's last logits. Otherwise that is the best token's probability.
 Logits = Tensor | Callable[[Tensor | None], Tensor]
 
 
@@ -29,12 +32,26 @@ class Feed(NamedTuple):
 class NetworkDrafter(Drafter):
     """It has two halves: `feed` runs on the host, and `predict` is tensor operations, which a graph can hold."""
 
+    network: Any
     runner: ModelRunner | None = None
+    masks = 0  # that a pass puts in the cache after the tokens that it reads, if it drafts in one
     vocabulary: Tensor | None = None  # the draft vocabulary: the only tokens that its logits score
 
     def most(self, size: int) -> int:
         """How many of `size` tokens it can draft."""
         return size
+
+    def steps(self, size: int) -> int:
+        """The tokens that drafting `size` adds to its cache, beyond those that it is fed."""
+        return 0 if self.masks else size - 1
+
+    @property
+    def native(self) -> bool:
+        """Whether it can draft inside a native round. Then it has `for_native_round`."""
+        return isinstance(self.network.output, NativeLinear)
+
+    def for_native_round(self, request: Request, size: int) -> Drafting:
+        raise NotImplementedError
 
     def sizes(self, requests: list[Request], sizes: list[int]) -> list[int]:
         return list(map(self.most, sizes))
@@ -92,7 +109,9 @@ class NetworkDrafter(Drafter):
         blocks, confidence = list[list[int]]([] for _ in sizes), list[list[float]]([] for _ in sizes)
         last, host = None, True
         for place in range(max(sizes)):
-            last, sure = chooser.choose(_next(logits, place, last), sizes, keep_drafting is not None)
+            head = getattr(logits, "confidence", None) if keep_drafting else None
+            last, sure = chooser.choose(_next(logits, place, last), sizes, keep_drafting is not None and not head)
+            sure = head().tolist() if head else sure
             host = is_host(last.device)
             for row, [token] in enumerate(last.tolist()) if host or keep_drafting else ():
                 if place < sizes[row]:
@@ -161,3 +180,11 @@ def _joined(parts: list[Tensor | None], groups: list[Group]) -> Tensor:
 
 def _no_pass(*inputs: object, counts: object = None) -> Tensor:
     raise AssertionError("this drafter has no runner")
+
+
+def block_of(hidden: Tensor, counts: list[int] | Tensor, back: int, size: int) -> Tensor:
+    """(rows, tokens, width) -> (rows, size, width), which begin `back` columns before each row's count."""
+    if isinstance(counts, list) and min(counts) == max(counts):
+        return hidden[:, counts[0] - back :][:, :size]
+    columns = upload(counts, hidden.device)[:, None] - back + torch.arange(size, device=hidden.device)
+    return hidden[torch.arange(len(hidden), device=hidden.device)[:, None], columns]

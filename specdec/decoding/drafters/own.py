@@ -14,6 +14,7 @@ from torch import Tensor
 from specdec.checks import Count, check_value
 from specdec.decoding.drafters.base import Draft, Drafter, KeepDrafting
 from specdec.decoding.request import Request, until_eos
+from specdec.models.backends.threads import pytorch_threads
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,8 @@ class CheckedDrafter(Drafter):
         self._copies: WeakKeyDictionary[Request, Request] = WeakKeyDictionary()
 
     def draft(self, requests: list[Request], sizes: list[int], keep_drafting: KeepDrafting | None = None) -> Draft:
-        returned = self.own.draft(list(map(self._copy, requests)), list(sizes), keep_drafting)
+        with pytorch_threads():
+            returned = self.own.draft(list(map(self._copy, requests)), list(sizes), keep_drafting)
         draft = returned if isinstance(returned, Draft) else Draft([])
         guesses = draft.blocks if draft is returned else list(islice(self._iterable(returned), len(sizes) + 1))
         if len(guesses) != len(requests):

@@ -58,7 +58,8 @@ class GraphedRound(Round):
         requests, policy, device = group.requests, group.policy, self.device
         last = upload(self.rollback(requests), device)
         longest = max(len(request.prompt) + len(request.outputs[0]) for request in requests)
-        batch, columns = ladder(len(requests)), ladder(longest + width + 2, FEWEST_COLUMNS)
+        masks = draft.model.masks if isinstance(draft, Deferred) else 0
+        batch, columns = ladder(len(requests)), ladder(longest + width + masks + 2, FEWEST_COLUMNS)
         model = drafter_runner = None
         drafting: tuple[Feed, Lengths | None, Tensor | None, Tensor | None] | tuple[()] = ()
         given = draft.copied if isinstance(draft, Deferred) else draft
@@ -92,7 +93,7 @@ class GraphedRound(Round):
             if runner.causal and max(feed.counts) > (width := size + 2):
                 runner.forward(*feed.sequences, counts=feed.counts)  # it has missed rounds, and catches up eagerly
                 feed = model.feed(requests, draft.model_sizes)
-            static, lengths = self._static(runner, batch, columns, [count + size - 1 for count in feed.counts])
+            static, lengths = self._static(runner, batch, columns, [count + model.steps(size) for count in feed.counts])
         sequences = tuple(padded(sequence, columns=width) for sequence in feed.sequences)
         return Feed(sequences, upload(feed.counts, self.device), feed.others), static, lengths
 

@@ -1,4 +1,4 @@
-"""Linear layers on PyTorch's own packed x86 operators, for machines with no C compiler.
+"""Linear layers on PyTorch's own packed x86 operators, for an installation without the native kernels.
 
 These operators are private or deprecated, so no other file names them, and `available` tries them first.
 """
@@ -9,7 +9,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from specdec.models.backends.weight_formats import quantise
+from specdec.models.io import lazy
 
 # These kernels have no bfloat16, and float16 cannot hold the very smallest of T5's weights. A matrix still
 # counts as exact if at most this share of its values move, none by more than this.
@@ -42,7 +42,7 @@ class Int8Linear(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__()
-        _, scales = quantise(weight)
+        scales = weight.abs().amax(1).clamp_(min=1e-20) / 127
         with warnings.catch_warnings(action="ignore"):
             zeros = torch.zeros_like(scales, dtype=torch.long)
             quantised = torch.quantize_per_channel(weight, scales.double(), zeros, 0, torch.qint8)
@@ -56,7 +56,7 @@ class Int8Linear(nn.Module):
 
 
 def pack(layer: nn.Linear, precision: str) -> nn.Module:
-    weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
+    weight, bias = lazy.read(layer.weight.detach()), None if layer.bias is None else layer.bias.detach()
     if precision == "int8":
         return Int8Linear(weight, bias)
     if precision != "exact":

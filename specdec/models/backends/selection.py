@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -14,20 +13,21 @@ from specdec.errors import SpecDecError, unknown
 from specdec.models.backends import packed
 from specdec.models.backends.cuda_graphs import Capture, Graph, Graphs, cuda_capture
 from specdec.models.backends.half import guarded_half
-from specdec.models.backends.native.build import UnavailableError, library
-from specdec.models.backends.native.linear import Arena, NativeLinear
+from specdec.models.backends.native.build import UnavailableError
+from specdec.models.backends.native.library import library
+from specdec.models.backends.native.linear import Arena, NativeLinear, NativeOutput, narrowest_format
+from specdec.models.backends.native.networks import NativeDecoder
 from specdec.models.backends.native.stack import NativeStack
-from specdec.models.backends.weight_formats import narrowest_exact
 from specdec.models.devices import fast_bfloat16, full_precision, upload
 from specdec.models.io import lazy
 from specdec.models.kv_cache import StaticKVCache
 from specdec.models.stack import Stack
-from specdec.models.transformer import Decoding, EncoderDecoder
+from specdec.models.transformer import Decoding, EncoderDecoder, Transformer
 
 log = logging.getLogger(__name__)
 
 KERNELS = ("native", "packed", "graphs", "plain")
-_TUNED_FOR_X86 = ("native", "packed")
+_PACKING = ("native", "packed")
 PRECISIONS = ("exact", "int8", "float16", "bfloat16")
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of a graph, by the largest output
 
@@ -52,7 +52,7 @@ def choose_kernels(device: torch.device) -> str:
                 raise SpecDecError(
                     f"No native kernels: {reason}. Put that right, or unset SPECDEC_KERNELS."
                 ) from reason
-            log.warning("No native kernels: %s. PyTorch's take over, and are slower.", reason)
+            log.warning("No native kernels: %s. PyTorch's take over, and are several times slower.", reason)
     if packed.available():
         return "packed"
     if wanted:
@@ -60,33 +60,41 @@ def choose_kernels(device: torch.device) -> str:
     return "plain"
 
 
+def instructions(kernels: str) -> str:
+    """The instruction set that they use on this processor."""
+    return library().instructions.upper() if kernels == "native" else torch.backends.cpu.get_cpu_capability()
+
+
 def choose_precision(name: str, kernels: str, device: torch.device, for_drafter: bool = False) -> str:
     if name == "auto" and for_drafter:
-        if kernels in _TUNED_FOR_X86:
+        if kernels in _PACKING:
             return "int8"
         return "bfloat16" if device.type == "cuda" and fast_bfloat16("cuda") else "exact"
     if name not in PRECISIONS:
         raise unknown("precision", name, ("auto", *PRECISIONS) if for_drafter else PRECISIONS)
-    if name == "int8" and kernels not in _TUNED_FOR_X86:
-        raise SpecDecError("int8 needs the tuned kernels of an x86 CPU with AVX2. Use 'exact' or 'bfloat16' here.")
+    if name == "int8" and kernels not in _PACKING:
+        raise SpecDecError("int8 needs a CPU's native or packed kernels. Use 'exact' or 'bfloat16' here.")
     return name
 
 
 @torch.no_grad()
 def for_inference(network: N, device: torch.device, precision: str, kernels: str) -> N:
     """Change `network` in place. Afterwards it can decode, but neither train nor be saved."""
+    network.before_inference()
     network.eval().requires_grad_(False)
-    if kernels not in _TUNED_FOR_X86:
+    if kernels not in _PACKING:
         _cast(network, device, precision)
         return graphed(network, cuda_capture(network.device)) if kernels == "graphs" else network
-    pack = partial(NativeLinear, arena=Arena()) if kernels == "native" else packed.pack
-    _replace_linears(network, partial(pack, precision=precision))
-    embedding = network.embedding if isinstance(network, EncoderDecoder) else None
+    native = kernels == "native"
+    _replace_linears(network, _native(network, precision) if native else lambda _, layer: packed.pack(layer, precision))
+    embedding = network.embedding if native and isinstance(network, EncoderDecoder) else None
     # A copy of what is left lets go of the checkpoint's file.
     lazy.replace_weights(network, lambda weight: _narrowed(weight) if weight is embedding else lazy.copy(weight))
-    if kernels == "native":
+    if native:
         for name, stack in _stacks(network):
             network.add_module(name, NativeStack(stack))
+        if isinstance(network, Transformer):
+            network.native = NativeDecoder(network)
     return network
 
 
@@ -122,18 +130,29 @@ def _stacks(network: nn.Module) -> list[tuple[str, Stack]]:
     return [(name, child) for name, child in network.named_children() if isinstance(child, Stack)]
 
 
-def _replace_linears(network: nn.Module, pack: Callable[[nn.Linear], nn.Module]) -> None:
+def _native(network: Decoding, precision: str) -> Callable[[str, nn.Linear], nn.Module]:
+    arena, shape = Arena(), network.architecture
+
+    def pack(name: str, layer: nn.Linear) -> nn.Module:
+        if name == "output" and isinstance(network, Transformer):
+            return NativeOutput(layer, precision, arena, shape.output_scale)
+        # In a trained network, most of what a ReLU puts out is zero: in T5, over nine tenths.
+        after_relu = name.endswith("feed_forward.output") and shape.activation == "relu"
+        return NativeLinear(layer, precision, arena, sparse=after_relu)
+
+    return pack
+
+
+def _replace_linears(network: nn.Module, pack: Callable[[str, nn.Linear], nn.Module]) -> None:
     """One layer's float32 weights are in memory at a time. The largest go first, while little else is."""
     sizes = {name: layer.weight.numel() for name, layer in network.named_modules() if isinstance(layer, nn.Linear)}
     for name in sorted(sizes, key=lambda name: -sizes[name]):
-        layer = cast(nn.Linear, network.get_submodule(name))
-        lazy.replace_weights(layer, lazy.read)
-        network.set_submodule(name, pack(layer))
+        network.set_submodule(name, pack(name, cast(nn.Linear, network.get_submodule(name))))
 
 
 def _narrowed(table: Tensor) -> Tensor:
     """A copy of `table`, in 16 bits if all its blocks are exact in the same format."""
-    dtypes = {narrowest_exact(block.float()).dtype for block in lazy.blocks(table)}
+    dtypes = {narrowest_format(block.float()) for block in lazy.blocks(table)}
     return lazy.copy(table, dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 

@@ -1,10 +1,13 @@
-"""The CPU threads that a pass runs on: their number, and OpenMP's pools of them."""
+"""The CPU threads that a pass runs on: their number, and keeping PyTorch's out of the native kernels' way."""
 
 import ctypes
+import math
 import os
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,18 +17,66 @@ _SOFT_PAUSE = 1  # omp_pause_soft
 _renewals: WeakKeyDictionary[Any, Callable[[Any], None]] = WeakKeyDictionary()
 
 
+class _Local(threading.local):
+    native = 0  # the native kernels' threads, while PyTorch is held to one
+
+
+_local = _Local()
+
+
+def num_threads() -> int:
+    """Those that the calling thread's passes run on."""
+    return _local.native or min(torch.get_num_threads(), cpu_quota())
+
+
 @contextmanager
-def thread_count(threads: int | None) -> Iterator[None]:
-    """Compute on this many threads, and then give the calling program its own number back."""
-    before = torch.get_num_threads()
-    if threads is None or threads == before:
-        yield
-        return
-    torch.set_num_threads(threads)
+def thread_count(threads: int | None, native: bool = False) -> Iterator[None]:
+    """Compute on this many threads, and then give the calling program its own number back.
+
+    native: they are the native kernels'. PyTorch gets one, since its workers would spin on the cores that those need.
+    """
+    threads, before = threads or num_threads(), (torch.get_num_threads(), _local.native)
+    change = _set_openmp_threads if native else torch.set_num_threads
+    _local.native, wanted = (threads, 1) if native else (0, threads)
     try:
+        if wanted != before[0]:
+            change(wanted)
         yield
     finally:
-        torch.set_num_threads(before)
+        _local.native = before[1]
+        if wanted != before[0]:
+            change(before[0])
+
+
+@contextmanager
+def pytorch_threads() -> Iterator[None]:
+    """Lend the native kernels' cores to PyTorch, for a large operation or for code of the user's."""
+    if _local.native < 2:
+        yield
+        return
+    before = torch.get_num_threads()
+    try:
+        _set_openmp_threads(_local.native)
+        yield
+    finally:
+        _set_openmp_threads(before)
+        release_pool()
+
+
+@cache
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """The cores' worth of time that Linux's control groups allow. A container sees all the host's cores."""
+    limits = [math.inf]
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)  # version 1, or 2
+            group = Path(name.lstrip("/"))
+            for folder in (group, *group.parents):
+                with suppress(OSError, ValueError):  # most have no limit
+                    quota, period = " ".join((root / controllers / folder / f).read_text() for f in files).split()
+                    limits += [int(quota) / int(period)] * (int(quota) > 0)
+    return max(1, round(min(*limits, 1 << 16)))
 
 
 def release_pool() -> None:
@@ -35,6 +86,12 @@ def release_pool() -> None:
     """
     with suppress(OSError, AttributeError):  # this PyTorch has no OpenMP 5
         _pytorch().omp_pause_resource_all(_SOFT_PAUSE)
+
+
+def _set_openmp_threads(threads: int) -> None:
+    """For the calling thread alone. `torch.set_num_threads` also reaches threads that start later, and is slow."""
+    with suppress(OSError, AttributeError):
+        _pytorch().omp_set_num_threads(threads)
 
 
 @cache

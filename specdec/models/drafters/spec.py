@@ -1,37 +1,35 @@
 """The Spec-Drafter: it reads the accepted prefix and k masks, and predicts all k tokens at once."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor, nn
 
 from specdec.models.architecture import Architecture
 from specdec.models.devices import upload
 from specdec.models.kv_cache import KVCache
+from specdec.models.layout import Layout, with_masks
 from specdec.models.transformer import EncoderDecoder
 
 
-class Layout(NamedTuple):
-    """Where each of (rows, tokens) stands when training packs several prefixes, each with its masks, in a row."""
+class OnePass(EncoderDecoder):
+    block_positions: nn.Embedding | None
 
-    segments: Tensor  # which example; padding has a number of its own
-    positions: Tensor  # within the example
-    offsets: Tensor  # from the example's first mask
-
-
-class SpecDrafter(EncoderDecoder):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__(architecture)
         assert architecture.block_size is not None
         self.block_size, self.mask = architecture.block_size, architecture.mask_token
-        width = architecture.width
-        self.copy_query = nn.Linear(width, width, bias=False) if architecture.copy_source else None
-        self.block_positions = nn.Embedding(2 * self.block_size, width) if architecture.block_positions else None
 
     def initialise(self) -> None:
         super().initialise()
         if self.block_positions is not None:  # a little weaker than a token's embedding
             nn.init.normal_(self.block_positions.weight, std=0.5 if self.architecture.scale_embedding else 0.01)
+
+
+class SpecDrafter(OnePass):
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        width = architecture.width
+        self.copy_query = nn.Linear(width, width, bias=False) if architecture.copy_source else None
+        self.block_positions = nn.Embedding(2 * self.block_size, width) if architecture.block_positions else None
 
     def decode(
         self, tokens: Tensor, layout: list[int] | Tensor | Layout, source: Tensor | None, cross_kv_cache: KVCache | None
@@ -43,12 +41,12 @@ class SpecDrafter(EncoderDecoder):
         """
         table = self.decoder_input.positions
         if isinstance(layout, Layout):
-            lengths, segments = None, layout.segments
+            lengths, packed = None, layout
             where = None if table is None else table(layout.positions)
             if self.architecture.shifted:
                 tokens = tokens.roll(1, 1).masked_fill_(layout.positions == 0, self.mask)
         else:
-            lengths, segments, where = layout, None, self.decoder_input.locate(tokens)
+            lengths, packed, where = layout, None, self.decoder_input.locate(tokens)
             if self.architecture.shifted:
                 tokens = nn.functional.pad(tokens, (1, -1), value=self.mask)
 
@@ -61,7 +59,7 @@ class SpecDrafter(EncoderDecoder):
         x = self.decoder_input(embedded, None if every_layer else where)
         if self.block_positions is not None:
             x = x + torch.embedding(self.block_positions.weight, self._slots(layout, tokens))
-        return self.decoder(x, lengths, cross_kv_cache, each_layer=where if every_layer else None, segments=segments)
+        return self.decoder(x, lengths, cross_kv_cache, each_layer=where if every_layer else None, layout=packed)
 
     def _slots(self, layout: list[int] | Tensor | Layout, tokens: Tensor) -> Tensor:
         """(rows, tokens): the masks have the last k rows of `block_positions`, and the prefix's end the first k."""
@@ -81,3 +79,35 @@ class SpecDrafter(EncoderDecoder):
         columns = torch.arange(source.shape[1], device=source.device)
         padding = columns >= upload(lengths, source.device).view(-1, 1, 1)
         return scores.masked_fill(padding, -torch.inf).softmax(-1) @ values
+
+
+class CachedSpecDrafter(OnePass):
+    """Under `cached_prefix`. Each position reads the token before its own, so the prefix's last begins the block.
+
+    The masks see the prefix and each other, and the prefix sees no mask. A round then runs only the new tokens.
+    """
+
+    block_positions: nn.Embedding
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__(architecture)
+        self.block_positions = nn.Embedding(self.block_size, architecture.width)
+
+    def decode(
+        self, tokens: Tensor, counts: list[int] | Tensor, cross_kv_cache: KVCache | None, kv_cache: KVCache
+    ) -> Tensor:
+        """(rows, tokens) that the cache lacks, of which `counts` are real -> (rows, tokens + masks, width)."""
+        columns, offsets = with_masks(counts, tokens.shape[1], self.decoder.masks, tokens.device)
+        positions = upload(kv_cache.lengths[: len(tokens)], tokens.device)[:, None] + columns + offsets
+        x = self._input(tokens.gather(1, columns).masked_fill_(offsets > 0, self.mask), positions, offsets)
+        return self.decoder(x, counts, cross_kv_cache, kv_cache)
+
+    def decode_packed(self, tokens: Tensor, layout: Layout, cross_kv_cache: KVCache) -> Tensor:
+        """For training: (rows, tokens) has each position's own token, or a mask."""
+        read = tokens.roll(1, 1).masked_fill_((layout.positions == 0) | (layout.offsets == 1), self.mask)
+        return self.decoder(self._input(read, layout.positions, layout.offsets), None, cross_kv_cache, layout=layout)
+
+    def _input(self, tokens: Tensor, positions: Tensor, offsets: Tensor) -> Tensor:
+        table = self.decoder_input.positions
+        x = self.decoder_input(self.embed(tokens), None if table is None else table(positions))
+        return x + torch.embedding(self.block_positions.weight, offsets)

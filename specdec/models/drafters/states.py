@@ -15,6 +15,7 @@ from specdec.checks import Count, check_fields
 from specdec.errors import SpecDecError, unknown
 from specdec.models.architecture import Architecture
 from specdec.models.kv_cache import KVCache
+from specdec.models.layout import Layout, with_masks
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, Transformer
 
@@ -30,6 +31,7 @@ class Shape:
     shortlist: Count
     verifier_width: int
     cross: bool = True  # whether the verifier has an encoder
+    sequential: bool = True  # whether a one-pass drafter has a sequential head
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -79,31 +81,99 @@ class StateReader(Decoding):
         return self.output(states).float()
 
 
-class StateStepper(StateReader):
-    """Autoregressive, after EAGLE (Li et al., 2024): from a state and the token chosen from it, the next state."""
+class StateDecoder(StateReader):
+    """A causal decoder over the verifier's states, each beside the token that was chosen from it."""
 
-    def __init__(self, shape: Shape) -> None:
+    folded = False
+
+    def __init__(self, shape: Shape, masks: int = 0) -> None:
         super().__init__(shape)
         self.input = nn.Linear(2 * shape.verifier_width, shape.width, bias=False)
         self.memory = nn.Linear(shape.verifier_width, shape.layers * 2 * shape.width, False) if shape.cross else None
-        self.decoder = Stack(self.architecture, shape.layers, causal=True, cross=shape.cross)
+        self.decoder = Stack(self.architecture, shape.layers, causal=True, cross=shape.cross, masks=masks)
         self.state = nn.Linear(shape.width, shape.verifier_width, bias=False)
         assert self.decoder.relative is not None
         nn.init.normal_(self.decoder.relative.weight, std=0.02)
+
+    def before_inference(self) -> None:
+        """Fold `state` into the output layer, most of a step's weights, which then reads the narrower vector."""
+        self.output.weight = nn.Parameter(self.output.weight @ self.state.weight)
+        self.output.in_features, self.folded = self.shape.width, True
+
+    def next_logits(self, outputs: Tensor) -> Tensor:
+        """The decoder's (..., width) -> (..., shortlist)."""
+        return self.logits(outputs if self.folded else self.state(outputs))
 
     def remember(self, encoded: Tensor, lengths: list[int]) -> KVCache:
         """From the verifier's (rows, source, width) encoder output."""
         assert self.memory is not None
         return self.decoder.remember(self.memory(_unit(encoded).to(self.dtype)), lengths)
 
+    def read(self, states: Tensor, embedded: Tensor) -> Tensor:
+        """Both (..., verifier width) -> (..., width). The first token follows no state, and gets zeros for one."""
+        return self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1)).to(self.dtype)
+
+
+class StateStepper(StateDecoder):
+    """Autoregressive, after EAGLE (Li et al., 2024): from a state and the token chosen from it, the next state."""
+
     def decode(
         self, states: Tensor, embedded: Tensor, cross_kv_cache: KVCache | None, kv_cache: KVCache | None = None
     ) -> Tensor:
-        """All (rows, tokens, verifier width). The first token follows no state, and gets zeros for one."""
-        x = self.input(torch.cat([states, _unit(embedded).to(states.dtype)], dim=-1)).to(self.dtype)
-        return self.state(self.decoder(x, cross_kv_cache=cross_kv_cache, kv_cache=kv_cache))
+        """Both (rows, tokens, verifier width) -> (rows, tokens, width), of which `state` makes the next states."""
+        return self.decoder(self.read(states, embedded), cross_kv_cache=cross_kv_cache, kv_cache=kv_cache)
 
-    forward = decode
+    def forward(self, states: Tensor, embedded: Tensor, cross_kv_cache: KVCache | None) -> Tensor:
+        return self.state(self.decode(states, embedded, cross_kv_cache))
+
+
+class StateBlock(StateDecoder):
+    """One pass for a whole block: the last position that has a state, its *anchor*, and masks that see each other.
+
+    Masks cannot know which of two good tokens their neighbour chose, so a light recurrent cell, the sequential head,
+    goes over their outputs in order with the tokens that are drafted. After DFlash and DSpark.
+    """
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__(shape, masks=shape.block_size - 1)
+        self.block_positions = nn.Embedding(shape.block_size, shape.width)
+        nn.init.normal_(self.block_positions.weight, std=0.5)
+        self.link = self.mix = None
+        if shape.sequential:
+            self.link = nn.Linear(2 * shape.width + shape.verifier_width, 2 * shape.width)
+            self.mix = nn.Linear(2 * shape.width, shape.width, bias=False)
+        self.confidence = nn.Linear(shape.width, 1)  # the log-odds that a token is kept, if those before it are
+
+    def decode(
+        self,
+        states: Tensor,
+        embedded: Tensor,
+        counts: list[int] | Tensor,
+        cross_kv_cache: KVCache | None,
+        kv_cache: KVCache,
+    ) -> Tensor:
+        """(rows, tokens, verifier width), of which `counts` are real -> (rows, tokens + masks, width)."""
+        columns, offsets = with_masks(counts, states.shape[1], self.decoder.masks, states.device)
+        x = self._input(self.read(states, embedded), columns, offsets)
+        return self.decoder(x, counts, cross_kv_cache, kv_cache)
+
+    def decode_packed(
+        self, read: Tensor, revealed: Tensor | None, layout: Layout, cross_kv_cache: KVCache | None
+    ) -> Tensor:
+        """For training, from what `read` gives for the prefix. Glancing adds `revealed` to the inputs."""
+        x = self._input(read, layout.positions - layout.offsets, layout.offsets)
+        return self.decoder(x if revealed is None else x + revealed, None, cross_kv_cache, layout=layout)
+
+    def follow(self, own: Tensor, before: Tensor, embedded: Tensor) -> Tensor:
+        """The sequential head: a mask's output, given this function's at the position before and the token from it."""
+        if self.link is None or self.mix is None:
+            return own
+        return own + self.mix(relu(self.link(torch.cat([own, before, _unit(embedded).to(own.dtype)], dim=-1))))
+
+    def _input(self, read: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
+        """A mask begins as its anchor does, but for its place in the block."""
+        anchors = read.gather(1, columns[..., None].expand(-1, -1, read.shape[2]))
+        return anchors + torch.embedding(self.block_positions.weight, offsets)
 
 
 class BlockwiseHeads(StateReader):
@@ -119,7 +189,7 @@ class BlockwiseHeads(StateReader):
         return state[..., None, :] + self.states(relu(self.input(state))).unflatten(-1, (self.shape.block_size, -1))
 
 
-KINDS: dict[str, type[StateStepper | BlockwiseHeads]] = {"autoregressive": StateStepper, "heads": BlockwiseHeads}
+KINDS: dict[str, type[StateReader]] = {"autoregressive": StateStepper, "block": StateBlock, "heads": BlockwiseHeads}
 
 
 def _unit(vectors: Tensor) -> Tensor:

@@ -14,13 +14,13 @@ from specdec.checks import Check, Whole, check_fields, check_value, one_of
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.models.defaults import DEFAULTS
-from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.drafters.spec import CachedSpecDrafter, OnePass, SpecDrafter
 from specdec.models.io.lazy import open_weights
 from specdec.models.io.pickles import fields, read_pickle
 from specdec.models.speech import SpeechArchitecture, SpeechTransformer
 from specdec.models.transformer import Transformer
 
-Network = Transformer | SpecDrafter
+Network = Transformer | OnePass
 Tokens = list[Whole]
 Setting = Annotated[str, one_of("setting", DEFAULTS)]
 Phrase = Annotated[Tokens, Check(bool, "a list of one token id or more")]
@@ -79,7 +79,9 @@ def build(architecture: Architecture) -> Network:
     """A network whose weights are still to be drawn or loaded."""
     if isinstance(architecture, SpeechArchitecture):
         return SpeechTransformer(architecture)
-    return Transformer(architecture) if architecture.block_size is None else SpecDrafter(architecture)
+    if architecture.block_size is None:
+        return Transformer(architecture)
+    return (CachedSpecDrafter if architecture.cached_prefix else SpecDrafter)(architecture)
 
 
 def assemble(architecture: Architecture, weights: dict[str, Tensor], origin: Path) -> Network:

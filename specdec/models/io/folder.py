@@ -18,13 +18,14 @@ from specdec.storage.records import read_json, read_record, write_record
 
 FORMAT_VERSION = 1
 MODEL_TYPE = "specdec"
-_IF_SET = ("source_vocab_size", "padding_token")  # stored only then, so that any release opens the other models
+# These are stored only if they are set, so that any release opens the other models.
+_UNSET = {"source_vocab_size": None, "padding_token": None, "cached_prefix": False, "frozen_encoder": False}
 
 
 def folder_config(network: Network, generation: GenerationConfig, provenance: dict[str, Any]) -> dict[str, Any]:
     if isinstance(network, SpeechTransformer):
         raise SpecDecError(NOT_TEXT)
-    shape = {key: size for key, size in asdict(network.architecture).items() if size is not None or key not in _IF_SET}
+    shape = {key: value for key, value in asdict(network.architecture).items() if (key, value) not in _UNSET.items()}
     decoding = {key: value for key, value in asdict(generation).items() if key != "limits_after_prefix"}
     return {"model_type": MODEL_TYPE, "architecture": shape, "generation": decoding, "provenance": provenance}
 

@@ -108,12 +108,17 @@ def _parts(weight: Tensor) -> Sequence[Reader]:
     return weight.parts if isinstance(weight, LazyWeight) else [lambda: torch.atleast_1d(weight.detach())]
 
 
+def parts(weight: Tensor) -> list[Tensor]:
+    """The matrices that are fused in `weight`, as they are stored."""
+    return [part() for part in _parts(weight)]
+
+
 def blocks(weight: Tensor) -> Iterator[Tensor]:
     """The rows of any weight as they are stored, a few megabytes at a time."""
-    parts = _parts(weight)
-    rows = math.prod(weight.shape[:1]) // len(parts)
-    count = min(rows, math.ceil(weight.numel() / len(parts) / _BLOCK))
-    for part, index in product(parts, range(count)):
+    readers = _parts(weight)
+    rows = math.prod(weight.shape[:1]) // len(readers)
+    count = min(rows, math.ceil(weight.numel() / len(readers) / _BLOCK))
+    for part, index in product(readers, range(count)):
         yield part()[rows * index // count : rows * (index + 1) // count]
 
 

@@ -5,10 +5,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from specdec.errors import SpecDecError
-from specdec.models.drafters.states import KINDS, BlockwiseHeads, Shape, StateReader, StateStepper
+from specdec.models.drafters.states import KINDS, Shape, StateReader
 from specdec.models.io.checkpoint import read_weights
 from specdec.models.io.folder import model_type, write_model
+from specdec.models.io.lazy import sample
 from specdec.models.transformer import Transformer
 from specdec.storage.records import read_record
 
@@ -17,12 +20,11 @@ MODEL_TYPE = "specdec-states"
 _SAMPLES = 256
 
 
-def fingerprint(verifier: Transformer) -> str:
+def fingerprint(network: nn.Module) -> str:
     """A hash of some values of every weight. Training moves them all, and a whole hash would slow `load`."""
     content = hashlib.sha256()
-    for _, weight in sorted(verifier.named_parameters()):
-        values = weight.detach().flatten()
-        content.update(values[:: -(-len(values) // _SAMPLES)].cpu().numpy().tobytes())
+    for _, weight in sorted(network.named_parameters()):
+        content.update(sample(weight, -(-weight.numel() // _SAMPLES)).cpu().numpy().tobytes())
     return content.hexdigest()[:20]
 
 
@@ -32,7 +34,8 @@ def holds_state_drafter(path: Path) -> bool:
 
 def state_config(network: StateReader, verifier: Transformer, name: str, provenance: dict[str, Any]) -> dict[str, Any]:
     reads = {"name": name, "fingerprint": fingerprint(verifier)}
-    return {"model_type": MODEL_TYPE, "shape": asdict(network.shape), "verifier": reads, "provenance": provenance}
+    shape = {key: value for key, value in asdict(network.shape).items() if (key, value) != ("sequential", True)}
+    return {"model_type": MODEL_TYPE, "shape": shape, "verifier": reads, "provenance": provenance}
 
 
 def write_state_drafter(
@@ -41,7 +44,7 @@ def write_state_drafter(
     write_model(folder, state_config(network, verifier, name, provenance), FORMAT_VERSION, network.own_weights())
 
 
-def read_state_drafter(folder: Path, verifier: Transformer) -> StateStepper | BlockwiseHeads:
+def read_state_drafter(folder: Path, verifier: Transformer) -> StateReader:
     """`verifier` must not be packed yet."""
     config = read_record(folder / "config.json", FORMAT_VERSION, "Copy the drafter again.")
     weights = read_weights(folder / "model.safetensors")

@@ -8,8 +8,9 @@
 typedef struct {
     const float *keys, *values; /* (length, size), `stride` floats apart */
     int64_t stride, length, size;
-    int64_t causal, first_position; /* of the first query */
-    const float *relative;          /* the bias for each distance from -reach to reach, or NULL */
+    int64_t causal_until;   /* the position from which queries see all `length` keys, and not just up to their own */
+    int64_t first_position; /* of the first query */
+    const float *relative;  /* the bias for each distance from -reach to reach, or NULL */
     int64_t reach;
     float scale;
 } Head;
@@ -67,7 +68,7 @@ INLINE int64_t scores_stride(int64_t keys) { return round_up(keys, LANES) + LANE
 INLINE void attend_group(const Head *head, const float *queries, int64_t query_stride, int64_t count,
                          int64_t position, float *out, int64_t out_stride, float *scores, const int64_t size) {
     int64_t seen[GROUP], width = scores_stride(head->length), stride = head->stride;
-    for (int64_t n = 0; n < count; n++) seen[n] = head->causal ? position + n + 1 : head->length;
+    for (int64_t n = 0; n < count; n++) seen[n] = position + n < head->causal_until ? position + n + 1 : head->length;
     for (int64_t key = 0; key < seen[count - 1]; key += LANES) {
         for (int64_t n = 0; n < count; n++) {
             if (key >= seen[n]) continue;

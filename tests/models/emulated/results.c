@@ -1,0 +1,87 @@
+/* Runs every kernel on fixed random numbers, and prints a line of results for each. Builds must agree on them. */
+#include <stdio.h>
+
+#include "kernels.c"
+
+#define THREADS 2
+#define WIDTH 70
+#define VOCAB 301
+
+static uint32_t state = 1;
+
+/* Of few enough bits to be exact in every format. */
+static float *numbers(int64_t count, float scale) {
+    float *values = malloc(count * sizeof(float));
+    for (int64_t i = 0; i < count; i++) state = state * 1664525 + 1013904223, values[i] = ((int)(state >> 24) - 128) * scale;
+    return values;
+}
+
+static void show(const char *name, int64_t format, const float *values, int64_t count) {
+    printf("%s-%s", name, format == INT8 ? "int8" : "exact");
+    for (int64_t i = 0; i < count; i++) printf(" %.9g", values[i]);
+    puts("");
+}
+
+static Linear packed(const float *matrix, int64_t inputs, int64_t outputs, int64_t format, int sparse, float *errors, float *norms) {
+    Linear layer = {NULL, NULL, NULL, inputs, outputs, format, sparse};
+    layer.weights = calloc(specdec_packed_bytes(&layer), 1);
+    layer.scales = format == INT8 ? calloc(specdec_padded_outputs(&layer), 4) : NULL;
+    specdec_pack(&layer, &matrix, outputs, errors, norms, THREADS);
+    return layer;
+}
+
+static Linear new_layer(int64_t inputs, int64_t outputs, int64_t format, int sparse) {
+    return packed(numbers(inputs * outputs, 0x1p-10f), inputs, outputs, format, sparse, NULL, NULL);
+}
+
+static Stack new_stack(int64_t format, int causal, int64_t activation, int64_t size) {
+    Sublayer *parts = malloc(2 * sizeof(Sublayer));
+    Norm norm = {numbers(WIDTH, 0x1p-7f), numbers(WIDTH, 0x1p-9f), 1e-5};
+    parts[0] = (Sublayer){norm, new_layer(WIDTH, 6 * size, format, 0)};
+    parts[0].output = new_layer(2 * size, WIDTH, format, 0);
+    parts[1] = (Sublayer){norm, new_layer(WIDTH, 90, format, 0)};
+    parts[1].output = new_layer(90, WIDTH, format, activation == RELU);
+    return (Stack){parts, norm, causal ? numbers(18, 0x1p-7f) : NULL, 4, 1, WIDTH, 2, size, 0, causal, 0, 1, activation, 0, 0.3};
+}
+
+int main(void) {
+    float *out = malloc(1 << 20);
+    for (int64_t format = FLOAT32; format <= INT8; format++) {
+        for (int sparse = 0; sparse < 2; sparse++) {
+            Linear layer = new_layer(133, 45, format, sparse);
+            for (int64_t rows = 1; rows < 15; rows++) {
+                specdec_linear(&layer, numbers(rows * 133, 0.01f), rows, out, THREADS);
+                show("linear", format, out, rows * 45);
+            }
+        }
+        for (int64_t activation = RELU, length = 53; activation <= SILU; activation++) {
+            Stack stack = new_stack(format, activation == RELU, activation, activation % 2 ? 64 : 19);
+            Pass pass = {numbers(length * WIDTH, 0.01f), NULL, &length, .rows = 1, .tokens = length, .most_keys = length};
+            specdec_stack(&stack, &pass, THREADS);
+            show("stack", format, pass.x, length * WIDTH);
+        }
+    }
+
+    float *table = numbers(VOCAB * WIDTH, 0x1p-8f), *errors = calloc(2 * VOCAB, 4), *norms = calloc(2 * VOCAB, 4);
+    float held[] = {specdec_narrowest(table, VOCAB, THREADS), specdec_narrowest((float[]){1 + 0x1p-10f, 0x1p-24f}, 2, THREADS),
+                    specdec_narrowest((float[]){1 + 0x1p-10f, 0x1p-25f}, 2, THREADS)};
+    show("narrowest", FLOAT32, held, 3);
+
+    /* A verifier that drafts for itself, so that every block is kept. */
+    Stack stack = new_stack(BFLOAT16, 1, RELU, 19);
+    float *weights = numbers(VOCAB * WIDTH, 0x1p-8f);
+    Output output = {packed(weights, WIDTH, VOCAB, BFLOAT16, 0, NULL, NULL), packed(weights, WIDTH, VOCAB, INT8, 0, errors, norms),
+                     errors, norms, 1};
+    Verifier verifier = {{(char *)table, FLOAT32, VOCAB, WIDTH, 1}, &stack, output};
+    Drafter drafter = {verifier.input, &stack, .output_scale = 1};
+    int64_t tokens[21] = {7}, own[21];
+    Round round = {&verifier, .eos = (int64_t[]){-1}, .beta = 1, .size = 20, .tokens = tokens, .own = own};
+    round.drafting = (Drafting){&drafter, &output.exact, .tokens = tokens, .count = 1};
+    round.sequence.kv_cache = (KVCache){out, NULL, {0, 2 * 32 * 19, 0, 32 * 19, 19}};
+    round.drafting.sequence = round.sequence;
+    round.drafting.sequence.kv_cache.states += 4 * 32 * 19;
+    specdec_round(&round, THREADS);
+    float written[22] = {round.kept};
+    for (int i = 0; i <= round.kept; i++) written[1 + i] = own[i];
+    show("round", FLOAT32, written, 22);
+}

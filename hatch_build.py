@@ -1,0 +1,36 @@
+"""Puts the native kernels into the wheel, built for each instruction set that this kind of processor may have."""
+
+import os
+import runpy
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+NATIVE = "specdec/models/backends/native"
+
+
+class KernelsHook(BuildHookInterface):
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        self.folder = tempfile.TemporaryDirectory()
+        if version == "editable":  # there they are compiled on first use, so that they follow their sources
+            return
+        build = runpy.run_path(str(Path(self.root, NATIVE, "build.py")))
+        compile_one = partial(build["compile_into"], Path(self.folder.name), os.environ.get("CC") or "cc")
+        try:
+            with ThreadPoolExecutor(os.cpu_count()) as threads:
+                files = list(threads.map(compile_one, build["builds"]()))
+        except build["UnavailableError"] as reason:
+            self.app.display_warning(f"No native kernels: {reason}. specdec will work, several times more slowly.")
+            return
+        build_data["force_include"] |= {str(file): f"{NATIVE}/{file.name}" for file in files}
+        # They use nothing of Python's, so one wheel serves every version of it.
+        platform = sysconfig.get_platform().replace("universal2", os.uname().machine)
+        build_data |= {"pure_python": False, "tag": f"py3-none-{platform.replace('-', '_').replace('.', '_')}"}
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        self.folder.cleanup()

@@ -12,6 +12,7 @@ defaults:
   - trainer: default
   - logger: csv
   - experiment: null
+  - technique: null
   - sweep: null
   - ablation: null
   - debug: null

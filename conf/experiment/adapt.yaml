@@ -7,7 +7,7 @@ drafter:
 data:
   batch_tokens: 800
 optimisation:
-  learning_rate: 3e-3
+  learning_rate: 1e-2
   weight_decay: 0.05
 trainer:
   max_time: "00:00:30:00"

@@ -2,32 +2,35 @@
 # Distil the Multi30k verifier, and train its Spec-Drafter.
 defaults:
   - override /data: multi30k_ende
-  - override /model: small
+  - override /model: inherited
 
 name: multi30k_ende_drafter
 task: train
 verifier:
   path: outputs/multi30k_ende_verifier/model
 drafter:
-  inherit: all
+  inherit: spaced
+  like_verifier: true
 model:
-  block_size: 10
-  block_positions: true
-  shifted: true
-  embedding_dropout: 0.0
+  block_size: 7
 distill:
-  recombined: 4
+  recombined: 2
 masking:
   prefixes: 4
-  glance_start: 0.3
+  glance_start: 0.0
   glance_end: 0.0
-  decay: 0.7
+  decay: 0.8
+soft_targets:
+  enabled: true
+  regression: 5.0
+  candidates: 640
 data:
-  batch_tokens: 600
+  batch_tokens: 800
 optimisation:
-  optimiser: muon
-  learning_rate: 3e-3
-  warmup_steps: 50
+  optimiser: soap
+  learning_rate: 8e-3
+  warmup_steps: 30
   schedule: linear
 trainer:
-  max_steps: 4500
+  max_steps: 2400
+  val_check_interval: 800

@@ -10,7 +10,8 @@ data:
   valid: wmt14-en-de/newstest2013
   test: wmt14-en-de/newstest2014
 adapt:
-  sources: [wmt14-en-de/other-years/*.en, ende-train/*.en]
+  sources: [wmt14-en-de/other-years/*.en]
+  later_sources: [ende-train/*.en]
   disk_gigabytes: 20
 trainer:
   max_time: "00:01:30:00"

@@ -16,3 +16,5 @@ copy_source: null
 positions_every_layer: null
 block_positions: null
 shifted: null
+cached_prefix: null
+frozen_encoder: null

@@ -15,6 +15,7 @@ from specdec.config.training import (
     ExportConfig,
     MaskingConfig,
     OptimisationConfig,
+    SoftTargetsConfig,
     ValidationConfig,
     VerifierConfig,
 )
@@ -54,6 +55,7 @@ class Config:
     model: dict[str, Any] = field(default_factory=dict)  # fields of `Architecture`
     optimisation: OptimisationConfig = field(default_factory=OptimisationConfig)
     masking: MaskingConfig = field(default_factory=MaskingConfig)
+    soft_targets: SoftTargetsConfig = field(default_factory=SoftTargetsConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     adapt: AdaptConfig = field(default_factory=AdaptConfig)

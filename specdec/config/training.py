@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from specdec.checks import Count, NonNegative, Positive, Rate, Whole, check_fields, one_of
 from specdec.errors import SpecDecError
 
-OPTIMISERS = ("adamw", "muon")
+OPTIMISERS = ("adamw", "muon", "soap")
 SCHEDULES = ("inverse_sqrt", "linear")
 EXPORT_FORMATS = ("specdec", "huggingface")
 
@@ -21,7 +21,8 @@ class VerifierConfig:
 class DrafterConfig:
     path: str | None = None
     function: dict[str, Any] | None = None  # `_target_` and its arguments: a drafter of one's own
-    inherit: str = "encoder"  # what training copies from the verifier: nothing, encoder or all
+    inherit: str = "encoder"  # what training copies from the verifier: nothing, encoder, all or spaced
+    like_verifier: bool = False  # what `model` leaves unset is as in the verifier, and not as in Transformer base
 
     @property
     def named(self) -> str | None:
@@ -58,6 +59,17 @@ class MaskingConfig:
 
 
 @dataclass
+class SoftTargetsConfig:
+    enabled: bool = False  # a drafter learns the verifier's distribution at each position, and not only its token
+    temperature: Positive = 1.0
+    regression: NonNegative = 0.0  # the weight of the error in the verifier's state, if both have one width
+    candidates: Count | None = None  # the tokens that one batch is scored on; by default all
+
+    def __post_init__(self) -> None:
+        check_fields(self, "soft_targets.")
+
+
+@dataclass
 class ValidationConfig:
     num_beams: Count = 1  # for a verifier's score
     batch_size: Count = 128
@@ -72,7 +84,9 @@ class ValidationConfig:
 class DistillConfig:
     enabled: bool = True  # or else the references are the targets
     teacher: str | None = None  # the model that writes the targets; a drafter's is its verifier unless given
+    precision: str | None = None  # the teacher's; by default `precision`
     num_beams: Count = 1
+    limit: Count | None = None  # of the training sources, only this many, spread evenly over them
     recombined: NonNegative = 0.0  # extra sources spliced from the real ones, as a multiple of their number
     batch_size: Count = 256
     shard_size: Count = 8192  # sources that are sorted, decoded and saved together

@@ -99,6 +99,14 @@ class StateStore:
     def token_counts(self, vocab_size: int) -> Tensor:
         return torch.from_numpy(np.bincount(np.memmap(self._tokens, "<i4", mode="r"), minlength=vocab_size))
 
+    def examples(self, count: int) -> list[Example]:
+        """The first `count`, or as many as there are."""
+        width, lengths = self.summary.width, np.fromfile(self._lengths, "<i4", 2 * min(count, self.summary.examples))
+        vectors = torch.from_numpy(np.fromfile(self._states, "<f2", lengths.sum() * width)).view(-1, width).float()
+        parts, sizes = vectors.split(lengths.tolist()), (lengths[1::2] + 1).tolist()
+        tokens = torch.from_numpy(np.fromfile(self._tokens, "<i4", sum(sizes))).split(sizes)
+        return [Example(parts[2 * n], parts[2 * n + 1], own.tolist()) for n, own in enumerate(tokens)]
+
     def batches(self, max_tokens: int, seed: int, start: int = 0) -> Iterator[StateBatch]:
         """An endless stream, from its batch number `start`."""
         width = self.summary.width

@@ -13,6 +13,7 @@ from specdec.evaluation.rounds import tokens_per_round
 from specdec.evaluation.systems import System
 from specdec.evaluation.timing import Timed, interval, take_turns
 
+ENOUGH_SOURCES = 100  # for a verdict
 _WORTHWHILE = 1.05  # less than this is within the noise of a short measurement
 
 
@@ -31,8 +32,8 @@ class Payoff:
     def tokens_per_round(self) -> float:
         return tokens_per_round(self.fixed.outputs)
 
-    def table(self) -> Table:
-        plain = self.plain
+    def table(self, advice: list[str]) -> Table:
+        plain, count = self.plain, len(self.plain.outputs)
         systems = {"plain": plain, "drafted, auto": self.auto, f"drafted, blocks of {self.block_size}": self.fixed}
         rows: list[list[Cell]] = [
             [
@@ -45,20 +46,22 @@ class Payoff:
             for name, timed in systems.items()
         ]
         if self.speed_up >= _WORTHWHILE:
-            verdict = f"On held-out sources this drafter makes decoding {self.speed_up:.2f}× as fast."
+            verdict = f"On {count} held-out sources this drafter makes decoding {self.speed_up:.2f}× as fast."
         else:
-            verdict = (
-                f"This drafter does not pay here: {self.speed_up:.2f}× on held-out sources. "
-                "Decode without it, or train one with more sources and a longer trainer.max_time."
+            verdict = f"This drafter does not pay here: {self.speed_up:.2f}× on {count} held-out sources."
+        if count < ENOUGH_SOURCES:
+            verdict += (
+                f" That is too few to be sure of: a verdict takes {ENOUGH_SOURCES}, so ten times as many sources, "
+                "and adapt.held_out no lower."
             )
-        header = ["decoding", "ms a source", "speed-up", "tokens a round", f"same, of {len(plain.outputs)}"]
-        return Table(header, rows, [INTERVALS, verdict])
+        header = ["decoding", "ms a source", "speed-up", "tokens a round", f"same, of {count}"]
+        return Table(header, rows, [INTERVALS, verdict, *advice])
 
 
 def measure_payoff(
     engine: Engine, given: Mapping[str, Any], sources: list[list[int]], block_size: int, seconds: float
 ) -> Payoff:
-    """On as many of `sources` as take about `seconds`."""
+    """On as many of `sources` as take about `seconds`, but never too few for a verdict."""
     sizes = {"plain": 0, "auto": "auto", "fixed": block_size}
     systems = {
         name: System(engine, engine.settings({**given, "batch_size": 1, "block_size": size}))
@@ -67,5 +70,5 @@ def measure_payoff(
     systems["plain"].warm_up(sources[:2])
     begun = time.perf_counter()
     systems["plain"](sources[:2])
-    count = max(2, int(seconds / (time.perf_counter() - begun) * 2 / len(systems)))
+    count = max(ENOUGH_SOURCES, int(seconds / (time.perf_counter() - begun) * 2 / len(systems)))
     return Payoff(**take_turns(systems, sources[:count], 4), block_size=block_size)

@@ -61,15 +61,17 @@ def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer, prepared
     options = config.distill
     given = {"num_beams": options.num_beams, **output_settings(config)}
     Settings.resolve(given | {"batch_size": options.batch_size})
-    real, extra = prepared.source, round(options.recombined * len(prepared))
-    made_of = [FORMAT_VERSION, prepared.folder.name, config.precision, given, extra, options.keep_unfinished]
+    real, count = prepared.source, min(options.limit or len(prepared), len(prepared))
+    extra = round(options.recombined * count)
+    made_of = [FORMAT_VERSION, prepared.folder.name, _precision(config), given, extra, options.keep_unfinished]
+    made_of += [count] if count < len(real) else []
     key = ranks.once(lambda: digest([*made_of, model_files(_teacher(config)), bool(options.teacher)]))
     folder = cache_root() / "distilled" / digest(key)
     shards = folder.with_suffix(f".shards-of-{options.shard_size}")
-    files = [shards / f"{n}.json" for n in range(-(-(len(real) + extra) // options.shard_size))]
+    files = [shards / f"{n}.json" for n in range(-(-(count + extra) // options.shard_size))]
 
     def sources() -> Iterator[list[int]]:
-        yield from (real[index] for index in range(len(real)))
+        yield from (real[index * len(real) // count] for index in range(count))
         if extra:
             yield from recombine(real, extra, seed=0)
 
@@ -141,9 +143,16 @@ def _teacher(config: Config) -> str:
     return config.distill.teacher or inputs.verifier_path(config)
 
 
+def _precision(config: Config) -> str:
+    """The teacher's. "auto" is the fastest here, as for a drafter."""
+    if config.distill.precision == "auto":
+        return inputs.drafter_precision(replace(config, drafter_precision="auto"))
+    return config.distill.precision or config.precision
+
+
 def _translator(config: Config, tokenizer: Tokenizer, given: dict[str, Any]) -> Callable[[Ids], Ids]:
     options = config.distill
-    teacher = replace(config, verifier=replace(config.verifier, path=_teacher(config)))
+    teacher = replace(config, verifier=replace(config.verifier, path=_teacher(config)), precision=_precision(config))
     decoder = inputs.load_decoder(teacher, with_drafter=False)
     settings = decoder.engine.settings(given | {"batch_size": options.batch_size, "truncate": True})
 

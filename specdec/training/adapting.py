@@ -1,5 +1,6 @@
 """Training a drafter on a frozen verifier's stored states, against the clock."""
 
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -9,27 +10,36 @@ from typing import Any
 import torch
 from lightning import LightningDataModule
 from torch import Tensor
-from torch.nn.functional import cross_entropy, embedding, pad, smooth_l1_loss
+from torch.nn.functional import binary_cross_entropy_with_logits
 
 from specdec.config.adapt import AdaptConfig
 from specdec.console import progress
 from specdec.data.batching import reseed
 from specdec.data.prefetch import prefetched
-from specdec.data.states import StateBatch, StateStore
+from specdec.data.states import Example, StateBatch, StateStore
+from specdec.decoding.drafters.states import reading_drafter
+from specdec.evaluation.advice import Point
+from specdec.evaluation.replay import replayed_tokens_per_round
 from specdec.models.devices import fused_attention, is_host
-from specdec.models.drafters.states import BlockwiseHeads, StateReader, StateStepper
+from specdec.models.drafters.states import BlockwiseHeads, StateBlock, StateReader, StateStepper
 from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.transformer import Transformer
+from specdec.training import state_guesses
 from specdec.training.module import on_host
 from specdec.training.muon import MuonAdamW
-from specdec.training.optimisation import Clipping
-from specdec.training.positions import Positions
+from specdec.training.optimisation import Clipping, matrices_and_others
+from specdec.training.soap import SoapAdamW
+from specdec.training.soft_targets import Scorer, draw_candidates, scorer, soft_losses
+from specdec.training.state_guesses import Guesses, Lesson, real
+
+log = logging.getLogger(__name__)
 
 _COVERAGE = 0.997
 _LONGEST_SHORTLIST = 8192
 _WARM_UP, _COOL_DOWN = 0.01, 0.8  # shares of the run, at its start and its end
-
-_Guesses = tuple[Tensor, Tensor, Positions]  # guessed and true states, both (positions, width), and which count
+_CONFIDENCE = 0.2  # the weight of the confidence head's loss
+_POINTS = 8  # of the learning curve, at most ...
+_SECONDS_A_POINT = 60  # ... and no closer together than this
 
 
 def choose_shortlist(counts: Tensor, size: int | None) -> Tensor:
@@ -41,7 +51,7 @@ def choose_shortlist(counts: Tensor, size: int | None) -> Tensor:
 
 @torch.no_grad()
 def fit_to_verifier(network: StateReader, shortlist: Tensor, verifier: Transformer, store: StateStore) -> None:
-    sample = torch.cat([batch["states"][_real(batch)] for batch in islice(store.batches(512, seed=0), 32)])
+    sample = torch.cat([batch["states"][real(batch)] for batch in islice(store.batches(512, seed=0), 32)])
     network.shortlist.copy_(shortlist)
     network.mean.copy_(sample.mean(0))
     network.deviation.copy_(sample.std(0).clamp(min=1e-3 * float(sample.std()) + 1e-12))
@@ -60,23 +70,34 @@ class StoredStates(LightningDataModule):
 
 
 class AdaptModule(Clipping):
-    """The learning rate follows the share of `seconds`, or of the trainer's steps, that has been used up."""
+    """The learning rate follows the share of `seconds`, or of the trainer's steps, that has been used up.
+
+    counts: how often the verifier wrote each token of its vocabulary, by which candidates are drawn.
+    """
 
     embedding: Tensor
+    counts: Tensor
 
     def __init__(
         self,
-        network: StateStepper | BlockwiseHeads,
+        network: StateReader,
         verifier: Transformer,
         options: AdaptConfig,
         learning_rate: float,
         weight_decay: float,
         seconds: float,
+        counts: Tensor | None = None,
     ) -> None:
         super().__init__()
         self.network, self.options = network.train(), options
         self.learning_rate, self.weight_decay, self.seconds = learning_rate, weight_decay, seconds
         self.register_buffer("embedding", verifier.embedding.detach(), persistent=False)
+        counts = torch.zeros(len(self.embedding)) if counts is None else counts
+        self.register_buffer("counts", counts[network.shortlist].float(), persistent=False)
+        self._frozen = (verifier,)  # inside a tuple it is no submodule
+        self.watched: tuple[list[Example], list[Example]] | None = None  # held-out examples, and some that it trains on
+        self.curve: list[Point] = []
+        self._losses: list[Tensor] = []  # since the last point
         self.spent = 0.0  # seconds, over all runs so far
         self._tokens: Tensor | int = 0  # counted on the device
         self.shows_progress = True
@@ -95,43 +116,52 @@ class AdaptModule(Clipping):
     def training_step(self, batch: StateBatch) -> Tensor:
         network, options = self.network, self.options
         reseed(batch["seed"], self.device)
-        states = network.standard(batch["states"])
-        if isinstance(network, StateStepper):
-            with fused_attention():
-                guesses, truth, scored = self._next_states(network, batch, states)
-        else:
-            guesses, truth, scored = self._later_states(network, batch, states)
+        written = torch.zeros(len(self.embedding), dtype=torch.bool, device=self.device)
+        written = written.index_fill_(0, batch["tokens"].flatten(), True)[network.shortlist]
+        score = scorer(network.output, draw_candidates(self.counts, written, options.candidates))
+        lesson = state_guesses.lesson_of(network, batch, self.embedding)
+        with fused_attention():
+            guesses, places, weights, outputs = self._guess(lesson, score)
+
+        truth = lesson.states.flatten(0, 1)
         with torch.no_grad():
-            wanted = (network.logits(truth) / options.temperature).softmax(-1)
-        loss = scored.total(cross_entropy(network.logits(guesses), wanted, reduction="none"))
-        error = scored.total(smooth_l1_loss(guesses.float(), truth, reduction="none").sum(1))
-        count = scored.real.sum()
-        loss = (loss + options.regression * error / truth.shape[1]) / count.clamp(min=1)
-        self._tokens = self._tokens + count
+            wanted = (score(truth) / options.temperature).softmax(-1)[places]
+        logits = score(guesses)
+        losses = soft_losses(logits, wanted, guesses, truth[places], options.regression)
+        if isinstance(network, StateBlock):
+            right = (logits.max(-1).indices == wanted.max(-1).indices).float()
+            odds = network.confidence(outputs)[:, 0].float()
+            losses = losses + _CONFIDENCE * binary_cross_entropy_with_logits(odds, right, reduction="none")
+        loss = torch.where(weights > 0, losses * weights, 0).sum() / weights.sum().clamp(min=1e-6)
+        self._tokens = self._tokens + batch["lengths"].sum()
+        self._losses = [*self._losses[-49:], loss.detach()]
         self.log("train/loss", loss.detach(), prog_bar=is_host(self.device))  # a bar's figures are read every batch
         return loss
 
-    def _next_states(self, network: StateStepper, batch: StateBatch, states: Tensor) -> _Guesses:
-        memory = network.remember(batch["encoded"], batch["source_lengths"]) if network.shape.cross else None
-        embedded, known = embedding(batch["tokens"][:, :-1], self.embedding), states
-        if self.options.own_states and self.progress > 0.5:
-            # Past a block's first token the drafter reads its own guesses, so in the end it trains on some too.
-            with torch.no_grad():
-                guessed = network(_one_later(states), embedded, memory).float()
-            torch.clear_autocast_cache()  # weights cast without gradients must not be used again with them
-            known = torch.where(torch.rand_like(states[..., :1]) < self.options.own_states, guessed, states)
-        scored = Positions(_real(batch))
-        return scored(network(_one_later(known), embedded, memory)), scored(states), scored
+    def _guess(self, lesson: Lesson, score: Scorer) -> Guesses:
+        network, options = self.network, self.options
+        if isinstance(network, StateStepper):
+            return state_guesses.next_states(network, lesson, options.own_states * (self.progress > 0.5))
+        if isinstance(network, StateBlock):
+            return state_guesses.block_states(network, lesson, options, options.glancing * (1 - self.progress), score)
+        assert isinstance(network, BlockwiseHeads)
+        return state_guesses.later_states(network, lesson)
 
-    def _later_states(self, network: BlockwiseHeads, batch: StateBatch, states: Tensor) -> _Guesses:
-        """One head at each position, drawn at random: the output layer is the cost, and it runs once a position."""
-        grid = torch.meshgrid([torch.arange(size, device=self.device) for size in states.shape[:2]], indexing="ij")
-        rows, places = map(Positions(_real(batch)), grid)
-        heads = torch.randint_like(places, network.shape.block_size)
-        scored = Positions(places + heads + 1 < batch["lengths"][rows])
-        rows, places, heads = map(scored, (rows, places, heads))
-        each, later = torch.arange(len(rows), device=self.device), (places + heads + 1).clamp(max=states.shape[1] - 1)
-        return network(states[rows, places])[each, heads], states[rows, later], scored
+    def _add_point(self) -> None:
+        """Draft for the watched examples in real rounds, and tell the user."""
+        if self.watched is None or not self._losses:
+            return
+        drafter = reading_drafter(self.network.eval(), self._frozen[0].to(self.device))
+        moved = ([Example(e.to(self.device), s.to(self.device), t) for e, s, t in own] for own in self.watched)
+        figures = [replayed_tokens_per_round(drafter, own, drafter.block_size, len(self.embedding)) for own in moved]
+        self.network.train()
+        self.curve.append(point := Point(min(self.progress, 1), *figures))
+        log.info(
+            "%3.0f%%, update %s: loss %.3f; tokens a round %.2f held out, %.2f trained on",
+            *(100 * point.progress, f"{self.global_step:,}", torch.stack(self._losses).mean().item(), *figures),
+        )
+        for logger in self.loggers:
+            logger.log_metrics({"valid/replayed_tokens_per_round": point.held_out}, self.global_step)
 
     def on_train_start(self) -> None:
         self._clock = time.monotonic()
@@ -140,6 +170,7 @@ class AdaptModule(Clipping):
 
     def on_train_end(self) -> None:
         self._bar.close()
+        self._add_point()
 
     def on_train_batch_start(self, batch: StateBatch, batch_idx: int) -> int | None:
         now = time.monotonic()
@@ -148,6 +179,9 @@ class AdaptModule(Clipping):
         if self.progress >= 1 and self.global_step:
             self.trainer.should_stop = True
             return -1
+        apart = max(1 / _POINTS, min(_SECONDS_A_POINT / self.seconds, 1 / 2))
+        if (self.curve[-1].progress if self.curve else 0) + apart <= self.progress < 1 - apart / 3:
+            self._add_point()
         share = max(0.0, min(0.05 + self.progress / _WARM_UP, 1, (1 - self.progress) / _COOL_DOWN))
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.learning_rate * share
@@ -156,23 +190,16 @@ class AdaptModule(Clipping):
         return None
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint |= {"spent": self.spent, "tokens": self.tokens}
+        checkpoint |= {"spent": self.spent, "tokens": self.tokens, "curve": [list(point) for point in self.curve]}
         if self.model_config:
             checkpoint[MODEL_KEY] = describe(self.model_config, self.network.own_weights())
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.spent, self._tokens = checkpoint["spent"], checkpoint["tokens"]
+        self.curve = [Point(*point) for point in checkpoint.get("curve", ())]
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        trained = {name: weight for name, weight in self.network.named_parameters() if weight.requires_grad}
-        matrices: list[Tensor] = [w for name, w in trained.items() if w.dim() == 2 and "relative" not in name]
-        others: list[Tensor] = [weight for weight in trained.values() if weight not in set(matrices)]
-        return MuonAdamW(matrices, others, lr=self.learning_rate, betas=(0.9, 0.98), weight_decay=self.weight_decay)
-
-
-def _real(batch: StateBatch) -> Tensor:
-    return torch.arange(batch["states"].shape[1], device=batch["lengths"].device) < batch["lengths"][:, None]
-
-
-def _one_later(states: Tensor) -> Tensor:
-    return pad(states[:, :-1], (0, 0, 1, 0))
+        weights = [weight for weight in self.network.parameters() if weight.requires_grad]
+        kind = SoapAdamW if self.options.optimiser == "soap" else MuonAdamW
+        rates: dict[str, Any] = {"lr": self.learning_rate, "betas": (0.9, 0.98), "weight_decay": self.weight_decay}
+        return kind(*matrices_and_others(weights, self.network), **rates)

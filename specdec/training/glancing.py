@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.devices import is_host
-from specdec.models.drafters.spec import Layout
+from specdec.models.layout import Layout, anchored
 from specdec.training.positions import Positions
 
 
@@ -56,7 +56,25 @@ def mask_blocks(target: Tensor, target_lengths: Tensor, prefix_lengths: Tensor, 
     return Blocks(tokens, labels, Layout(segments, positions, offsets), masked, masks.flatten(1))
 
 
-def glance(blocks: Blocks, predictions: Tensor, ratio: float) -> Blocks:
+def anchor_blocks(target: Tensor, target_lengths: Tensor, count: int, masks: int, mask: int) -> Blocks:
+    """For a causal prefix: the whole target once, with a loss at every position, then the masks of `count` blocks."""
+    anchors = draw_prefix_lengths((target_lengths - 1).clamp(min=1), count)
+    layout = anchored(anchors, target.shape[1], masks)
+    labels = target.gather(1, layout.positions.clamp(max=target.shape[1] - 1))
+    columns = torch.arange(labels.shape[1], device=target.device).expand_as(labels)
+    masked = layout.positions < target_lengths[:, None]
+    return Blocks(labels.masked_fill(layout.offsets > 0, mask), labels, layout, masked, columns)
+
+
+def block_weights(layout: Layout, decay: float, anchors: float) -> Tensor:
+    """Of each position of `anchor_blocks`, where a share `anchors` of the prefix has masks.
+
+    An early miss wastes all that follows it. The whole prefix has a loss, so each of its positions weighs less.
+    """
+    return torch.where(layout.offsets > 0, decay ** layout.offsets.float(), min(2 * anchors, 1))
+
+
+def glance(blocks: Blocks, predictions: Tensor, ratio: float, causal: bool = False) -> Blocks:
     """Reveal floor(wrong × ratio) of each block's tokens at random, given the `predictions` at its `masks()`."""
     masks = blocks.masks()
     wrong = masks.spread(predictions != masks(blocks.labels))
@@ -65,5 +83,5 @@ def glance(blocks: Blocks, predictions: Tensor, ratio: float) -> Blocks:
     quota = ((together & wrong[:, None, :]).sum(-1) * ratio).floor()
     lots = torch.rand(blocks.masked.shape, device=wrong.device).masked_fill(~blocks.masked, 2)
     rank = (together & (lots[:, None, :] < lots[:, :, None])).sum(-1)
-    revealed = blocks.masked & (rank < quota)
+    revealed = blocks.masked & (rank < quota) & (segments >= int(causal))  # a causal prefix is no block
     return blocks._replace(tokens=torch.where(revealed, blocks.labels, blocks.tokens), masked=blocks.masked & ~revealed)

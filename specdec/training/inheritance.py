@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -9,24 +10,30 @@ from torch import Tensor, nn
 
 from specdec.data.tokenizers import Tokenizer, read_tokenizer
 from specdec.errors import SpecDecError, unknown
-from specdec.models.drafters.spec import SpecDrafter
+from specdec.models.drafters.spec import OnePass
 from specdec.models.io.lightning import MODEL_KEY, NETWORK, read_checkpoint, tokenizer_folder
 from specdec.models.transformer import Transformer
 
 log = logging.getLogger(__name__)
 
 _ENCODER = ("embedding", "source_embedding", "encoder.", "encoder_input.")
-_PARTS = {"nothing": (), "encoder": _ENCODER, "all": (*_ENCODER, "decoder.", "decoder_input.", "memory.", "output.")}
+_ALL = (*_ENCODER, "decoder.", "decoder_input.", "memory.", "output.")
+_PARTS = {"nothing": (), "encoder": _ENCODER, "all": _ALL, "spaced": _ALL}
 _IF_ALIKE = ("encoder_input.", "decoder_input.", "output.")  # a drafter may have its own positions and output layer
 _BY_TOKEN = tuple(NETWORK + name for name in ("embedding", "source_embedding", "output.weight", "output.bias"))
 
 
 @torch.no_grad()
-def inherit(drafter: SpecDrafter, verifier: Transformer, parts: str) -> None:
-    """Copy the verifier's embeddings and encoder, or with "all" its decoder too, as far up as both have layers."""
+def inherit(drafter: OnePass, verifier: Transformer, parts: str) -> None:
+    """Copy the verifier's embeddings and encoder, or with "all" its decoder too, as far up as both have layers.
+
+    With "spaced", a shallower decoder takes layers that are evenly spaced, and end in the verifier's last.
+    """
     if parts not in _PARTS:
         raise unknown("value of drafter.inherit", parts, _PARTS)
     theirs: dict[str, Tensor] = dict(verifier.named_parameters())
+    if parts == "spaced":
+        theirs = _spaced(theirs, verifier.decoder.depth, drafter.decoder.depth)
     layers, new = {_layer(name) for name in theirs}, set()
     ours: dict[str, Tensor] = dict(drafter.named_parameters())
     for name, weight in ours.items():
@@ -46,6 +53,36 @@ def inherit(drafter: SpecDrafter, verifier: Transformer, parts: str) -> None:
             )
     if new:
         log.info("The verifier has no %s, so those start at random.", ", ".join(sorted(new)))
+    if drafter.architecture.cached_prefix and drafter.block_positions is not None and parts != "nothing":
+        # T5's embeddings are hundreds of times as large as a new network's, and would drown these.
+        strength = drafter.decoder_input(drafter.embedding[:4096], None).std()
+        drafter.block_positions.weight.mul_(strength / 2 / drafter.block_positions.weight.std())[0] = 0
+
+
+def _spaced(weights: dict[str, Tensor], depth: int, wanted: int) -> dict[str, Tensor]:
+    """`weights` as if the decoder had only that many layers."""
+    count = min(depth, wanted)
+    kept = [round((depth - 1) * (n / (count - 1) if count > 1 else 1)) for n in range(count)]
+    chosen = {name: weight for name, weight in weights.items() if not name.startswith("decoder.layers.")}
+    for number, layer in enumerate(kept):
+        old, new = f"decoder.layers.{layer}.", f"decoder.layers.{number}."
+        chosen |= {name.replace(old, new): weight for name, weight in weights.items() if name.startswith(old)}
+    memory = {name: weight for name, weight in weights.items() if name.startswith("memory.")}
+    return chosen | {name: weight.unflatten(0, (depth, -1))[kept].flatten(0, 1) for name, weight in memory.items()}
+
+
+def freeze_encoder(drafter: OnePass, verifier: Transformer) -> None:
+    """Keep its encoder and embeddings as they are, if it has inherited all of the verifier's."""
+    ours, theirs = (
+        {name: weight for name, weight in network.named_parameters() if name.startswith(_ENCODER)}
+        for network in (drafter, verifier)
+    )
+    if ours.keys() == theirs.keys() and all(weight.equal(theirs[name]) for name, weight in ours.items()):
+        for weight in ours.values():
+            weight.requires_grad_(False)
+    else:  # as under a sweep of drafter.inherit, or of the encoder's depth
+        log.warning("The drafter trains an encoder of its own: model.frozen_encoder needs the verifier's, inherited.")
+        drafter.architecture = replace(drafter.architecture, frozen_encoder=False)
 
 
 @torch.no_grad()

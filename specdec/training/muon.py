@@ -1,39 +1,28 @@
 """Muon (Jordan et al., 2024) for the layers' matrices, beside AdamW for all other weights.
 
 Muon steps along the momentum with its singular values set to one. `torch.optim.Muon` always does that in bfloat16,
-which most CPUs emulate slowly, and Lightning drives one optimiser, so here the two are one.
+which most CPUs emulate slowly.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specdec.models.devices import fast_bfloat16
+from specdec.training.matrix_steps import ADAMW_STEP, BesideAdamW
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-_ADAMW_STEP = 0.2  # the usual root mean square of an AdamW step; matching it lets both share a learning rate
 
 
-class MuonAdamW(torch.optim.AdamW):
-    def __init__(self, matrices: list[Tensor], others: list[Tensor], **options: Any) -> None:
-        super().__init__([{"params": others}, {"params": matrices}], **options)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        self._step_matrices(self.param_groups[1])
-        super().step()  # it passes over the matrices, whose gradients are gone
-        return loss
-
-    @torch.no_grad()
-    def _step_matrices(self, group: dict[str, Any]) -> None:
+class MuonAdamW(BesideAdamW):
+    def step_matrices(self, group: dict[str, Any]) -> None:
         by_shape = defaultdict(list)
         for weight in group["params"]:
             state = self.state[weight]
-            if not state:  # AdamW expects a step count in every state that it loads
+            if not state:
                 state.update(momentum=torch.zeros_like(weight), step=weight.new_zeros(()))
             state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
             direction, weight.grad = weight.grad.lerp_(state["momentum"], _MOMENTUM), None  # Nesterov's
@@ -43,7 +32,7 @@ class MuonAdamW(torch.optim.AdamW):
             weights, directions = zip(*pairs, strict=True)
             for weight, step in zip(weights, orthogonalise(torch.stack(directions)), strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
-                weight.add_(step, alpha=-group["lr"] * _ADAMW_STEP * shape[1] ** 0.5)
+                weight.add_(step, alpha=-group["lr"] * ADAMW_STEP * shape[1] ** 0.5)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

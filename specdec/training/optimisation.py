@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from specdec.errors import SpecDecError
 from specdec.training.muon import MuonAdamW
+from specdec.training.soap import SoapAdamW
 
 _INITIAL_RATE = 1e-7
 
@@ -32,12 +33,28 @@ def muon(
     weights: Iterable[Tensor], module: Any, lr: float, betas: Iterable[float], eps: float, weight_decay: float
 ) -> Optimizer:
     """Muon for the matrices of the network's layers, and AdamW for all other weights."""
-    network = module.network
+    options: dict[str, Any] = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+    return MuonAdamW(*matrices_and_others(weights, module.network), **options, fused=_can_fuse(module))
+
+
+def soap(
+    weights: Iterable[Tensor],
+    module: Any,
+    lr: float,
+    betas: Iterable[float],
+    eps: float,
+    weight_decay: float,
+    relative: bool = False,
+) -> Optimizer:
+    """SOAP for the matrices of the network's layers, and AdamW for all other weights."""
+    options: dict[str, Any] = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
+    return SoapAdamW(*matrices_and_others(weights, module.network), relative, **options, fused=_can_fuse(module))
+
+
+def matrices_and_others(weights: Iterable[Tensor], network: Any) -> tuple[list[Tensor], list[Tensor]]:
     layers = (layer for layer in network.modules() if isinstance(layer, nn.Linear) and layer is not network.output)
-    matrices: list[Tensor] = [layer.weight for layer in layers if layer.weight.requires_grad]
-    others = [weight for weight in weights if weight not in set(matrices)]
-    options = {"lr": lr, "betas": tuple(betas), "eps": eps, "weight_decay": weight_decay}
-    return MuonAdamW(matrices, others, **options, fused=_can_fuse(module))
+    matrices: list[Tensor] = [one.weight for one in layers if one.weight.requires_grad and one.out_features > 1]
+    return matrices, [weight for weight in weights if weight not in set(matrices)]
 
 
 def _can_fuse(module: LightningModule) -> bool:
@@ -85,7 +102,7 @@ def rescheduled(old: Any, schedule: Callable[[Optimizer], Any]) -> Any:
     return new
 
 
-BUILT_IN: dict[str, Callable[..., Any]] = {one.__name__: one for one in (adamw, muon, inverse_sqrt, linear)}
+BUILT_IN: dict[str, Callable[..., Any]] = {one.__name__: one for one in (adamw, muon, soap, inverse_sqrt, linear)}
 
 
 class Clipping(LightningModule):

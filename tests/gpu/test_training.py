@@ -76,7 +76,9 @@ def module_of(kind, corpus, prefixes=3, shape=SHAPE):
         options = {"masking": {"prefixes": prefixes, "decay": 0.9}, "inherit": "nothing", "tokenizer": corpus.tokenizer}
         return DrafterModule(frozen, 5, model=vars(DRAFTER) | {"block_size": 5}, **options)
     verifier = tiny.network()
-    module = adapting.AdaptModule(tiny.state_reader(verifier, kind), verifier, AdaptConfig(), 1e-3, 0, seconds=1e6)
+    module = adapting.AdaptModule(
+        tiny.state_reader(verifier, kind), verifier, AdaptConfig(candidates=20), 1e-3, 0, seconds=1e6
+    )
     module.shows_progress = False
     return module
 
@@ -98,7 +100,9 @@ def test_the_check_sees_every_kind_of_wait(read):
     assert waits.count == 1
 
 
-@pytest.mark.parametrize(("kind", "an_update"), [("verifier", 1), ("spec", 1), ("autoregressive", 0), ("heads", 0)])
+@pytest.mark.parametrize(
+    ("kind", "an_update"), [("verifier", 1), ("spec", 1), ("autoregressive", 0), ("block", 0), ("heads", 0)]
+)
 def test_no_batch_waits_for_the_device(kind, an_update, corpus, states, monkeypatch):
     module, logged = module_of(kind, corpus), []
     log = module.log
@@ -115,7 +119,8 @@ def test_no_batch_waits_for_the_device(kind, an_update, corpus, states, monkeypa
 
 
 @pytest.mark.parametrize(
-    ("kind", "prefixes"), [("verifier", 1), ("spec", 1), ("spec", 2), ("spec", 3), ("autoregressive", 1), ("heads", 1)]
+    ("kind", "prefixes"),
+    [("verifier", 1), ("spec", 1), ("spec", 2), ("spec", 3), ("autoregressive", 1), ("block", 1), ("heads", 1)],
 )
 def test_a_device_gets_the_gradient_that_a_cpu_does(kind, prefixes, corpus, states, monkeypatch):
     module = module_of(kind, corpus, prefixes).eval()

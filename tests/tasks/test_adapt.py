@@ -5,13 +5,24 @@ import pytest
 import torch
 
 import specdec
+from specdec.config import Config
+from specdec.config.adapt import AdaptConfig
+from specdec.config.data import DataConfig
 from specdec.data.corpora.toy import toy_root
 from specdec.data.states import Example, StateStore
+from specdec.tasks.parts.adapt_text import read_text
 from specdec.training import adapting
 from tests import commands
 from tests.models.test_gpt2 import gpt2
 
-SMALL = ["adapt.width=32", "adapt.feed_forward=64", "adapt.layers=1", "adapt.block_size=3", "adapt.recombined=0.2"]
+SMALL = [
+    "adapt.width=32",
+    "adapt.heads=4",
+    "adapt.feed_forward=64",
+    "adapt.layers=1",
+    "adapt.block_size=3",
+    "adapt.recombined=0.2",
+]
 SMALL += ["adapt.held_out=20", "data.batch_tokens=300", "trainer.precision=32", "optimisation.learning_rate=1e-2"]
 
 
@@ -31,10 +42,13 @@ def provenance(tmp_path):
     return json.loads((tmp_path / "run/model/config.json").read_text())["provenance"]
 
 
-@pytest.mark.parametrize(("kind", "least"), [("autoregressive", 1.7), ("heads", 1.3)])
+@pytest.mark.parametrize(("kind", "least"), [("autoregressive", 1.7), ("block", 1.5), ("heads", 1.3)])
 def test_a_drafter_learns_its_verifier_and_leaves_the_output_alone(capsys, adapt, tmp_path, texts, kind, least):
     ran = commands.succeed(capsys, *adapt, f"adapt.kind={kind}", "trainer.max_steps=150")
-    assert "held-out sources" in ran.stdout
+    assert (
+        "20 held-out sources" in ran.stdout and "too few to be sure" in ran.stdout and "would help most" in ran.stdout
+    )
+    assert "400 lines: " in ran.stderr and "100%, update 150: loss " in ran.stderr
     verifier = commands.pair() / "verifier"
     plain = specdec.load(verifier).generate(texts[:30], **commands.SETTINGS)
     drafted = specdec.load(verifier, tmp_path / "run/model").generate(texts[:30], block_size=3, **commands.SETTINGS)
@@ -92,6 +106,16 @@ def test_sources_that_are_not_there_come_from_the_training_split(capsys, adapt, 
     assert "No file matches" in commands.run(capsys, *adapt, *corpus).error
     commands.succeed(capsys, *adapt, *corpus, "data.train=test", "data.source=src", "data.target=tgt")
     assert provenance(tmp_path)["states"]["sources"] >= commands.EXAMPLES - 1
+
+
+def test_later_sources_come_after_the_others_and_the_counts_add_up(tmp_path, texts, caplog):
+    (tmp_path / "first.en").write_text("\n".join([*texts[:100], "", texts[0]]))
+    (tmp_path / "later.en").write_text("\n".join(texts[90:150]))
+    config = Config(data=DataConfig(root=str(tmp_path)), adapt=AdaptConfig(["first.*"], later_sources=["later.*"]))
+    with caplog.at_level("INFO"):
+        text = read_text(config)
+    assert {*text.held_out, *text.sources[:90]} == {*texts[:100]} and {*text.sources[90:]} == {*texts[100:150]}
+    assert "162 lines: 140 to learn from, 10 held out, and 12 blank" in caplog.text
 
 
 def test_a_decoder_only_verifier_gets_a_drafter(capsys, adapt, tmp_path, monkeypatch):

@@ -63,8 +63,29 @@ class PooledReferences(Split):
             yield examples[0][0], [reference for _, references in examples for reference in references]
 
 
+@dataclass(frozen=True)
+class EndToEnd(Split):
+    parts: list[Split]
+
+    def examples(self) -> Iterator[TextExample]:
+        return (example for part in self.parts for example in part.examples())
+
+
 def find_split(path: Path, source: str, target: str, segmented: bool = False, reading: Reading | None = None) -> Split:
-    """`path` is a file, a folder of stories, or the stem of the split's files: their names but for the endings."""
+    """`path` is a file, a folder of stories, or the stem of the split's files: their names but for the endings.
+
+    A stem with a `*` names every pair of aligned files in its folder that it matches.
+    """
+    if "*" in path.name and (found := sorted(path.parent.glob(f"{path.name}.{source}"))):
+        stems = (one.with_name(one.name.removesuffix(f".{source}")) for one in found)
+        parts = [_one_split(stem, source, target, segmented, reading) for stem in stems]
+        return EndToEnd(
+            [file for part in parts for file in part.files], parts[0].sides, parts, reading=parts[0].reading
+        )
+    return _one_split(path, source, target, segmented, reading)
+
+
+def _one_split(path: Path, source: str, target: str, segmented: bool, reading: Reading | None) -> Split:
     return replace(_find(path, source, target, segmented), reading=reading or Reading())
 
 

@@ -27,7 +27,8 @@ _MULTI30K_LANGUAGES = {"en", "de", "fr", "cs"}
 _JFLEG = "https://raw.githubusercontent.com/keisks/jfleg/master"
 _JFLEG_SIDES = {"src", "ref0", "ref1", "ref2", "ref3"}
 _LIBRISPEECH = "https://www.openslr.org/resources/12/test-other.tar.gz", "fb5a50374b501bb3bac4815ee91d3135"
-_STARTS = {  # a file that holds the first examples of a split, which can therefore stand in for it
+_STARTS = {  # a small file, and the split whose first examples stand in for it
+    "wmt14-en-de/other-years/*": ("wmt14-en-de/train", 35_000),
     "cnndm/test.first200.jsonl": ("cnndm/test", 200),
     "cnndm/validation.first1000.jsonl": ("cnndm/validation", 1000),
 }
@@ -125,6 +126,7 @@ def open_split(
         return find_split(path, *sides, segmented, reading)
     except MissingSplitError as error:
         if name in _STARTS:
+            log.info("%s is not there, so the start of %s stands in", name, _STARTS[name][0])
             whole = open_split(_STARTS[name][0], sides, root, segmented, fetch, reading, revision)
             return _Start(whole.files, sides, whole, _STARTS[name][1], reading=whole.reading)
         files = published(Path(name).as_posix(), sides, revision) if fetch else []

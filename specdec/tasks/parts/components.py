@@ -35,7 +35,7 @@ _KEYS = {  # of each part: its arguments, and the keys that go unread without th
         "prefix": "decoding.prefix",
     },
     "module": {
-        **{name: f"{name}." for name in ("model", "masking", "optimisation", "validation")},
+        **{name: f"{name}." for name in ("model", "masking", "soft_targets", "optimisation", "validation")},
         **{"inherit": "drafter.inherit", "block_size": "model.block_size"},
     },
     "optimizer": {
@@ -84,7 +84,7 @@ def make_module(config: Config, tokenizer: Tokenizer) -> LightningModule:
             log.warning("%s takes no argument `%s`, so nothing reads %s.*.", _name(make), name, name)
 
     model = {key: value for key, value in config.model.items() if value is not None and key != "block_size"}
-    if isinstance(make.func, type) and issubclass(make.func, DrafterModule):
+    if isinstance(make.func, type) and issubclass(make.func, DrafterModule) and not config.drafter.like_verifier:
         # On the command line a drafter's sizes are by default Transformer base's, and not its verifier's.
         base = vars(Architecture.from_options({**model, "vocab_size": 1}))
         model = {key: value for key, value in base.items() if key not in _FROM_THE_VERIFIER} | model
@@ -93,6 +93,7 @@ def make_module(config: Config, tokenizer: Tokenizer) -> LightningModule:
     module = supply(
         make,
         masking=asdict(config.masking),
+        soft_targets=asdict(config.soft_targets),
         optimisation=asdict(config.optimisation) | {"tokens_per_update": None},  # these two are the task's to follow
         validation=asdict(config.validation) | {"keep_best": 0},
         verifier=config.verifier.path,

@@ -21,8 +21,15 @@ _SHAPING = (
     *("data.source", "data.target", "data.vocab_size", "data.segmented"),
     *("data.max_length", "data.truncate", "data.batch_tokens"),
 )
-_SHAPING_DRAFTER = ("masking.", "drafter.inherit", "distill.enabled")
-_SHAPING_TARGETS = ("distill.num_beams", "distill.recombined", "distill.keep_unfinished", "precision")
+_SHAPING_DRAFTER = ("masking.", "soft_targets.", "drafter.inherit", "drafter.like_verifier", "distill.enabled")
+_SHAPING_TARGETS = (
+    "distill.num_beams",
+    "distill.limit",
+    "distill.precision",
+    "distill.recombined",
+    "distill.keep_unfinished",
+    "precision",
+)
 _SHAPING_SELECTION = ("validation.num_beams", "validation.keep_best", "data.limit")
 _PARTS = ("module", "datamodule", "optimizer", "scheduler")
 # A recipe has these only if they are set.

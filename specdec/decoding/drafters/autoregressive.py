@@ -29,7 +29,7 @@ class AutoregressiveDrafter(TokenDrafter):
 
         def next_logits(last: Tensor | None) -> Tensor:
             if last is None:
-                return network.logits(last_of(forward(*feed.sequences, counts=feed.counts), feed.counts))
+                return network.logits(last_of(self.read(forward, feed), feed.counts))
             return network.logits(forward(last.clamp(max=vocab - 1)))[:, 0]
 
         return next_logits

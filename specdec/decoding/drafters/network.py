@@ -34,16 +34,21 @@ class NetworkDrafter(Drafter):
 
     network: Any
     runner: ModelRunner | None = None
-    masks = 0  # that a pass puts in the cache after the tokens that it reads, if it drafts in one
+    one_pass = False  # whether its decoder runs once for a whole block
     vocabulary: Tensor | None = None  # the draft vocabulary: the only tokens that its logits score
 
     def most(self, size: int) -> int:
         """How many of `size` tokens it can draft."""
         return size
 
+    @property
+    def masks(self) -> int:
+        """Those that a pass puts in the cache, after the tokens that it reads."""
+        return self.network.decoder.masks if self.one_pass else 0
+
     def steps(self, size: int) -> int:
         """The tokens that drafting `size` adds to its cache, beyond those that it is fed."""
-        return 0 if self.masks else size - 1
+        return 0 if self.one_pass else size - 1
 
     @property
     def native(self) -> bool:
@@ -58,6 +63,10 @@ class NetworkDrafter(Drafter):
 
     def feed(self, requests: list[Request], sizes: list[int]) -> Feed:
         raise NotImplementedError
+
+    def read(self, forward: Forward, feed: Feed) -> Tensor:
+        """The pass over what it is fed. A network that adds masks must know where each row's tokens end."""
+        return forward(*feed.sequences, *[feed.counts] * self.one_pass, counts=feed.counts)
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
         raise NotImplementedError

@@ -20,12 +20,13 @@ class OnePassDrafter(NetworkDrafter):
     """Given a `verifier`, it reads the output of that one's encoder, and its own is not run."""
 
     runner: ModelRunner
+    one_pass = True
 
     def __init__(self, network: OnePass, verifier: Transformer | None = None) -> None:
         self.network, self.verifier, self.reads_states = network, verifier, verifier is not None
         self.runner = ModelRunner(network, self._share_encoding if verifier else None)
         self.block_size = self.largest_block = network.block_size
-        self.masks, self.cost = network.decoder.masks, PassCost(network, self._blank_pass)
+        self.cost = PassCost(network, self._blank_pass)
 
     def most(self, size: int) -> int:
         return min(size, self.block_size)
@@ -83,8 +84,7 @@ class CachedBlockDrafter(OnePassDrafter, TokenDrafter):
         return [[self.network.mask, *r.tokens][count:] for r, count in zip(requests, cached, strict=True)]
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
-        hidden = forward(*feed.sequences, feed.counts, counts=feed.counts)
-        return self.network.logits(block_of(hidden, feed.counts, 1, size))
+        return self.network.logits(block_of(self.read(forward, feed), feed.counts, 1, size))
 
     def seconds(self, rows: int, size: int) -> float:
         return self.cost.seconds(rows, _TYPICAL_UNREAD)

@@ -51,7 +51,7 @@ class CachingDrafter(ReadingDrafter):
 
     def __init__(self, network: StateDecoder, verifier: Transformer) -> None:
         super().__init__(network, verifier)
-        self.runner, self.masks = ModelRunner(network, self._encode), network.decoder.masks
+        self.runner = ModelRunner(network, self._encode)
         self._settled: dict[Request, int] = {}  # the cached positions that read the verifier's own states
 
     def unread(self, requests: list[Request]) -> list[tuple[list[int], list[Tensor | None]]]:
@@ -85,7 +85,7 @@ class StateDrafter(CachingDrafter):
         self.largest_block = 16
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
-        outputs = [last_of(forward(*feed.sequences, counts=feed.counts), feed.counts)[:, None]]
+        outputs = [last_of(self.read(forward, feed), feed.counts)[:, None]]
 
         def next_logits(last: Tensor | None) -> Tensor:
             if last is not None:
@@ -106,12 +106,13 @@ class StateDrafter(CachingDrafter):
 class StateBlockDrafter(CachingDrafter):
     """One pass of its decoder, and then the sequential head for each token."""
 
+    one_pass = True
+
     def most(self, size: int) -> int:
         return min(size, self.block_size)
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
-        hidden = forward(*feed.sequences, feed.counts, counts=feed.counts)
-        return _SequentialHead(self.network, self.verifier, block_of(hidden, feed.counts, 1, size))
+        return _SequentialHead(self.network, self.verifier, block_of(self.read(forward, feed), feed.counts, 1, size))
 
     def seconds(self, rows: int, size: int) -> float:
         """About half of a whole draft is the heads'."""

@@ -91,7 +91,7 @@ class GraphedRound(Round):
         width = columns + model.largest_block  # of a network that reads the whole output in every round
         if runner is not None:
             if runner.causal and max(feed.counts) > (width := size + 2):
-                runner.forward(*feed.sequences, counts=feed.counts)  # it has missed rounds, and catches up eagerly
+                model.read(runner.forward, feed)  # it has missed rounds, and catches up eagerly
                 feed = model.feed(requests, draft.model_sizes)
             static, lengths = self._static(runner, batch, columns, [count + model.steps(size) for count in feed.counts])
         sequences = tuple(padded(sequence, columns=width) for sequence in feed.sequences)

@@ -197,7 +197,7 @@ def load(
         Or a `Drafter` of your own, or a function `(source, output, size)` that guesses the next token ids.
     precision: "exact" is the checkpoint's own weights with float32 arithmetic. "int8", "float16" and
         "bfloat16" are faster, and may change the output.
-    drafter_precision: the same choices, or "auto" for the fastest. Strict output never depends on it.
+    drafter_precision: the same choices, "int4", or "auto" for the fastest. Strict output never depends on it.
     revision: a branch, tag or commit of a verifier on the Hugging Face Hub.
     threads: the CPU threads that this decoder computes on. By default it follows `torch.set_num_threads`.
     max_queued: how many calls of `submit` and `agenerate` may wait, before the next raises `QueueFullError`.

@@ -130,7 +130,7 @@ def _generate(
 ) -> tuple[StateStore, StateStore, float]:
     """The states to train on, those of some held-out sources, and the seconds that are left for training."""
     # These states only teach the drafter, so the verifier may run as loosely as a drafter does.
-    decoder = load(inputs.verifier_path(config), device=config.device, precision=inputs.drafter_precision(config))
+    decoder = load(inputs.verifier_path(config), device=config.device, precision=inputs.teacher_precision(config))
     options, engine = config.adapt, decoder.engine
     require_text(engine.verifier, config.verifier.path or "")
     store, watched = (StateStore(one, engine.verifier.architecture.width) for one in (folder, folder / "held_out"))

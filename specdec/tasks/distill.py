@@ -146,7 +146,7 @@ def _teacher(config: Config) -> str:
 def _precision(config: Config) -> str:
     """The teacher's. "auto" is the fastest here, as for a drafter."""
     if config.distill.precision == "auto":
-        return inputs.drafter_precision(replace(config, drafter_precision="auto"))
+        return inputs.teacher_precision(replace(config, drafter_precision="auto"))
     return config.distill.precision or config.precision
 
 

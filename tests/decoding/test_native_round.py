@@ -1,6 +1,7 @@
 """The round in C, against the same networks under the round in Python."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -87,3 +88,5 @@ def test_the_draft_vocabulary_has_the_source_and_what_the_verifier_writes(ready,
     chosen = drafter._draft_vocabulary._tokens
     assert len(chosen) == 200 and np.isin(sources[0] + again.tokens, chosen).all()
     assert again.accepted == again.drafted > 0
+    again.settings = replace(again.settings, beta=2)
+    assert drafter._draft_vocabulary.output_for(again)[1] is None

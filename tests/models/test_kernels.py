@@ -77,6 +77,17 @@ def test_skipping_zero_inputs_changes_no_bit(native, held):
     assert (NativeLinear(layer, "int8", Arena(), sparse=True)(x) - layer(x)).norm() < 0.01 * layer(x).norm()
 
 
+@pytest.mark.parametrize("inputs", [7, 64, 333])
+def test_int4_is_close_at_every_height_and_exact_for_weights_of_sixteen_levels(native, inputs):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(inputs, 45)
+    for x in torch.randn(105, inputs).split(list(range(1, 15))):
+        assert (NativeLinear(layer, "int4", Arena())(x) - layer(x)).norm() < 0.12 * layer(x).norm()
+    layer.weight.copy_(torch.randint(-8, 8, layer.weight.shape))[0] = -8
+    layer.weight[:, ::64], x = -8, torch.cat([torch.randn(3, inputs).sign(), torch.ones(1, inputs)])
+    torch.testing.assert_close(NativeLinear(layer, "int4", Arena())(x), layer(x), atol=1e-3, rtol=1e-5)
+
+
 def test_int8_sums_hold_an_input_that_is_parallel_to_the_weights(native):
     layer = torch.nn.Linear(256, 64, bias=False)
     layer.weight.copy_(

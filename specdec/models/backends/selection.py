@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 KERNELS = ("native", "packed", "graphs", "plain")
 _PACKING = ("native", "packed")
 PRECISIONS = ("exact", "int8", "float16", "bfloat16")
+_WIDE = 384  # a narrower decoder stays in the processor's cache
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 3e-2, torch.bfloat16: 1e-1}  # of a graph, by the largest output
 
 N = TypeVar("N", bound=Decoding)
@@ -66,12 +67,16 @@ def instructions(kernels: str) -> str:
 
 
 def choose_precision(name: str, kernels: str, device: torch.device, for_drafter: bool = False) -> str:
+    if name == "int4" and for_drafter:
+        if kernels != "native":
+            raise SpecDecError("int4 needs a CPU's native kernels. Use 'auto' here.")
+        return name
     if name == "auto" and for_drafter:
         if kernels in _PACKING:
-            return "int8"
+            return "int4" if kernels == "native" else "int8"
         return "bfloat16" if device.type == "cuda" and fast_bfloat16("cuda") else "exact"
     if name not in PRECISIONS:
-        raise unknown("precision", name, ("auto", *PRECISIONS) if for_drafter else PRECISIONS)
+        raise unknown("precision", name, ("auto", "int4", *PRECISIONS) if for_drafter else PRECISIONS)
     if name == "int8" and kernels not in _PACKING:
         raise SpecDecError("int8 needs a CPU's native or packed kernels. Use 'exact' or 'bfloat16' here.")
     return name
@@ -134,11 +139,14 @@ def _native(network: Decoding, precision: str) -> Callable[[str, nn.Linear], nn.
     arena, shape = Arena(), network.architecture
 
     def pack(name: str, layer: nn.Linear) -> nn.Module:
+        own = precision.replace("int4", "int8")
         if name == "output" and isinstance(network, Transformer):
-            return NativeOutput(layer, precision, arena, shape.output_scale)
+            return NativeOutput(layer, own, arena, shape.output_scale)
         # In a trained network, most of what a ReLU puts out is zero: in T5, over nine tenths.
         after_relu = name.endswith("feed_forward.output") and shape.activation == "relu"
-        return NativeLinear(layer, precision, arena, sparse=after_relu)
+        # Four bits pay only where a step waits for memory, and an output layer's arg max would feel them.
+        streamed = name.startswith("decoder.") and not after_relu and shape.width >= _WIDE
+        return NativeLinear(layer, precision if streamed else own, arena, sparse=after_relu)
 
     return pack
 

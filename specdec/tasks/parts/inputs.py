@@ -42,10 +42,11 @@ def drafter(config: Config) -> DrafterName:
     return function
 
 
-def drafter_precision(config: Config) -> str:
-    """What `drafter_precision` means on this device."""
+def teacher_precision(config: Config) -> str:
+    """What `drafter_precision` means on this device, for a verifier that only teaches. That is never int4."""
     device = find_device(config.device)
-    return choose_precision(config.drafter_precision, choose_kernels(device), device, for_drafter=True)
+    precision = choose_precision(config.drafter_precision, choose_kernels(device), device, for_drafter=True)
+    return "int8" if precision == "int4" else precision
 
 
 def decoding(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,12 +17,13 @@ static float *numbers(int64_t count, float scale) {
 }
 
 static void show(const char *name, int64_t format, const float *values, int64_t count) {
-    printf("%s-%s", name, format == INT8 ? "int8" : "exact");
+    printf("%s-%s", name, format >= INT8 ? "int8" : "exact");
     for (int64_t i = 0; i < count; i++) printf(" %.9g", values[i]);
     puts("");
 }
 
 static Linear packed(const float *matrix, int64_t inputs, int64_t outputs, int64_t format, int sparse, float *errors, float *norms) {
+    format = sparse ? MIN(format, INT8) : format;
     Linear layer = {NULL, NULL, NULL, inputs, outputs, format, sparse};
     layer.weights = calloc(specdec_packed_bytes(&layer), 1);
     layer.scales = format == INT8 ? calloc(specdec_padded_outputs(&layer), 4) : NULL;
@@ -46,8 +47,8 @@ static Stack new_stack(int64_t format, int causal, int64_t activation, int64_t s
 
 int main(void) {
     float *out = malloc(1 << 20);
-    for (int64_t format = FLOAT32; format <= INT8; format++) {
-        for (int sparse = 0; sparse < 2; sparse++) {
+    for (int64_t format = FLOAT32; format <= INT4; format++) {
+        for (int sparse = 0; sparse < 1 + (format != INT4); sparse++) {
             Linear layer = new_layer(133, 45, format, sparse);
             for (int64_t rows = 1; rows < 15; rows++) {
                 specdec_linear(&layer, numbers(rows * 133, 0.01f), rows, out, THREADS);

@@ -20,7 +20,7 @@ _SIGNATURES = {  # of the functions in kernels.c: p for a pointer, and i for an 
     "packed_bytes": "i p",
     "narrowest": "i pii",
     "pack": " ppippi",
-    "select": " pppi",
+    "select": " pppii",
     "linear": "i ppipi",
     "stack": "i ppi",
     "embed": " pppiip",

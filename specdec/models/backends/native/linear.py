@@ -18,6 +18,7 @@ from specdec.models.backends.threads import num_threads
 from specdec.models.io import lazy
 
 _CHUNK = 64 << 20
+_QUANTISED = {"int8": torch.int8, "int4": torch.quint4x2}
 
 
 class Arena:
@@ -54,7 +55,7 @@ class PackedMatrix:
         struct.weights, struct.scales, struct.bias = map(address, (self.weights, self.scales, self.bias))
 
     def fill(self, parts: list[Tensor], bias: Tensor | None, bounds: Sequence[Tensor | None] = (None, None)) -> None:
-        """From equal parts of contiguous float32 rows, which the format holds exactly unless it is int8."""
+        """From equal parts of contiguous float32 rows, which the format holds exactly unless it is quantised."""
         addresses = array("q", [part.data_ptr() for part in parts])
         assert len(parts) * len(parts[0]) == self.outputs
         self.library.specdec_pack(
@@ -71,10 +72,10 @@ class PackedMatrix:
         succeed(kernel(struct or self.address, x.data_ptr(), rows, out.data_ptr(), num_threads()))
         return out
 
-    def select(self, whole: "PackedMatrix", outputs: np.ndarray) -> None:
-        """Become these `outputs` of a larger dense layer in the same format."""
+    def select(self, whole: "PackedMatrix", outputs: np.ndarray, first: int = 0) -> None:
+        """Become these `outputs` of a larger dense layer in the same format. Those before `first` are so already."""
         assert outputs.dtype == np.int64 and len(outputs) == self.outputs and outputs.max() < whole.outputs
-        self.library.specdec_select(whole.address, outputs.ctypes.data, self.address, num_threads())
+        self.library.specdec_select(whole.address, outputs.ctypes.data, self.address, first, num_threads())
 
 
 class NativeLinear(nn.Module):
@@ -83,9 +84,9 @@ class NativeLinear(nn.Module):
     def __init__(self, layer: nn.Linear, precision: str, arena: Arena, sparse: bool = False) -> None:
         super().__init__()
         parts = [part.float().contiguous() for part in lazy.parts(layer.weight)]
-        if precision not in ("exact", "int8"):
+        if precision not in ("exact", *_QUANTISED):
             parts = [part.to(getattr(torch, precision)).float() for part in parts]
-        self._pack(parts, layer.bias, torch.int8 if precision == "int8" else narrowest_format(*parts), arena, sparse)
+        self._pack(parts, layer.bias, _QUANTISED.get(precision) or narrowest_format(*parts), arena, sparse)
 
     def _pack(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, arena: Arena, sparse: bool) -> None:
         shape = len(parts) * len(parts[0]), parts[0].shape[1]

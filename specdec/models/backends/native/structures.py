@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from specdec.models import kv_cache
 
-FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8)  # in the order of weights.h
+FORMATS = (torch.float32, torch.float16, torch.bfloat16, torch.int8, torch.quint4x2)  # in the order of weights.h
 
 _POINTER, _INTEGER, _REAL = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
 

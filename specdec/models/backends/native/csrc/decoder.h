@@ -74,7 +74,7 @@ static void rescore_task(const void *job, int64_t index, int64_t member) {
             vec radius = load(r->output->errors + i) * r->by_error + load(r->output->norms + i) * r->by_norm;
             below &= rough + radius + magnitude(rough) * 0x1p-20f < r->floor; /* false for a NaN too */
         }
-        if (any(~below) && panel != r->done) multiply_panels(&r->exactly, panel, panel + 1);
+        if (any(~below) && panel != r->done) multiply_panels(&r->exactly, panel, panel + 1, 0);
     }
 }
 
@@ -88,7 +88,7 @@ static void settle(const Scoring *scoring, int64_t row, float margin, int64_t te
     if (!output->rough.weights) return;
     int64_t n = output->exact.inputs, vocab = output->exact.outputs;
     const float *x = scoring->x + row * n, *words = scoring->staged + row * staged_stride(&output->rough);
-    const Scaling *scalings = (const Scaling *)(words + steps_of(&output->rough));
+    const Scaling *scalings = (const Scaling *)(words + words_of(&output->rough));
     vec squares = {0};
     for (int64_t i = 0; i < n; i += LANES) {
         vec change = load_some(x + i, n - i) - load_int8((const int8_t *)words + i) * scalings[i / SCALED].scale;
@@ -101,7 +101,7 @@ static void settle(const Scoring *scoring, int64_t row, float margin, int64_t te
     float *logits = scoring->logits + row * vocab;
     Product exactly = {&output->exact, x, 1, .out = logits};
     int64_t best = argmax(logits, vocab), first = best / PANEL;
-    multiply_panels(&exactly, first, first + 1);
+    multiply_panels(&exactly, first, first + 1, 0);
     float floor = logits[best] - margin - 0x1p-20f * (fabsf(logits[best]) + margin);
     Rescoring rescoring = {output, exactly, by_error, by_norm, floor, first, team * SHARES};
     parallel(team, rescoring.tasks, rescore_task, &rescoring);

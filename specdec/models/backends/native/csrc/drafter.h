@@ -130,15 +130,14 @@ static void run_heads(const Desk *desk, const Drafting *drafting) {
 }
 
 /* The confidence head's word, or else the probability of the best token. */
-static double confidence_in(const Desk *desk, const float *out, int64_t best, int64_t count) {
+static double confidence_in(const Desk *desk, const float *out, const float *logits, int64_t best, int64_t count) {
     if (desk->drafter->confidence.weights) {
         apply(&desk->drafter->confidence, out, 1, desk->hidden, desk->staged, 1);
         return 1 / (1 + exp(-desk->hidden[0]));
     }
     vec sums = {0};
-    float peak = desk->logits[best];
-    store(desk->logits + count, splat(-INFINITY));
-    for (int64_t i = 0; i < count; i += LANES) sums += exponential(load(desk->logits + i) - peak);
+    for (int64_t i = 0; i + LANES <= count; i += LANES) sums += exponential(load(logits + i) - logits[best]);
+    for (int64_t i = count / LANES * LANES; i < count; i++) sums[0] += expf(logits[i] - logits[best]);
     return 1 / sum_of(sums);
 }
 
@@ -155,13 +154,15 @@ static int64_t draft(Drafting *drafting, int64_t size, int64_t vocab, const int6
     const Drafter *drafter = drafting->drafter;
     const Stack *stack = drafter->stack;
     const Plan *plan = &drafting->plan;
-    int64_t n = drafter->input.width, width = stack ? stack->width : n, rows = stack ? drafting->count + stack->masks : 1;
+    int64_t n = drafter->input.width, width = stack ? stack->width : n, rows = stack ? drafting->count + stack->masks : size;
+    /* Where no position waits for the token before it, the output layer is read once for all of them. */
+    int64_t together = !stack || (stack->masks && !drafter->link.weights) ? size : 1;
     int64_t widest = 2 * (width + n) + drafter->read.outputs + drafter->link.outputs + SCALED;
     int64_t outputs = drafting->vocabulary ? drafting->output->outputs : MIN(vocab, drafting->output->outputs);
     Desk desk = {drafter, team, width};
     float *memory = ALLOCATE({&desk.x, MAX(rows * width, drafter->state.outputs)}, {&desk.joined, rows * widest},
                              {&desk.hidden, widest}, {&desk.staged, rows * (widest + 2 * SCALED)},
-                             {&desk.logits, drafting->output->outputs + LANES});
+                             {&desk.logits, together * drafting->output->outputs});
     if (!memory) return -1;
     if (!stack) run_heads(&desk, drafting);
     float *out = !stack ? desk.x : read_prefix(&desk, drafting) ? NULL : desk.x + (drafting->count - 1) * width;
@@ -169,12 +170,15 @@ static int64_t draft(Drafting *drafting, int64_t size, int64_t vocab, const int6
     int64_t count = 0;
     double alive = 1, gain = 0, best_gain = 0;
     for (*worth = 0; out; out = stack ? next_output(&desk, drafting, out, tokens[count - 1]) : out + width) {
-        rescale(out, drafter->output_scale, desk.joined, width);
-        apply(drafting->output, desk.joined, 1, desk.logits, desk.staged, team);
-        int64_t best = argmax(desk.logits, outputs);
+        if (count % together == 0) {
+            rescale(out, drafter->output_scale, desk.joined, together * width);
+            apply(drafting->output, desk.joined, together, desk.logits, desk.staged, team);
+        }
+        const float *logits = desk.logits + count % together * drafting->output->outputs;
+        int64_t best = argmax(logits, outputs);
         tokens[count++] = drafting->vocabulary ? drafting->vocabulary[best] : best;
         if (plan->chances) {
-            double sure = confidence[count - 1] = confidence_in(&desk, out, best, outputs);
+            double sure = confidence[count - 1] = confidence_in(&desk, out, logits, best, outputs);
             alive *= plan->chances[sure > 0 ? (int)MIN(sure * LEVELS, LEVELS - 1) : 0], gain += alive;
         }
         if (!plan->chances) *worth = count;

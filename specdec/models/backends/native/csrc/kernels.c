@@ -21,8 +21,9 @@ EXPORTED void specdec_pack(const Linear *layer, const float *const *parts, int64
     WITH_TEAM(parallel(team, panels_of(layer), pack_task, &(Packing){*layer, parts, rows, errors, norms}));
 }
 
-EXPORTED void specdec_select(const Linear *whole, const int64_t *outputs, const Linear *part, int64_t threads) {
-    WITH_TEAM(parallel(team, panels_of(part), select_task, &(Selection){whole, part, outputs}));
+/* The outputs of `part` from `first` on become those `outputs` of `whole`. */
+EXPORTED void specdec_select(const Linear *whole, const int64_t *outputs, const Linear *part, int64_t first, int64_t threads) {
+    WITH_TEAM(parallel(team, panels_of(part) - first / PANEL, select_task, &(Selection){whole, part, outputs, first / PANEL}));
 }
 
 EXPORTED int64_t specdec_linear(const Linear *layer, const float *x, int64_t rows, float *out, int64_t threads) {

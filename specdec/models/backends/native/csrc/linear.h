@@ -7,18 +7,17 @@
 #include "weights.h"
 
 #define BLOCK_BYTES (320 << 10) /* of input rows, which stay in cache while all the weights stream past */
-#define AHEAD 4096              /* bytes between the weights being read and those being prefetched */
-#define SPARSE_AHEAD 12         /* and the steps, in a sparse layer */
+#define SPARSE_AHEAD 12         /* steps between the weights being read and those being prefetched */
 #define SHARES 8                /* tasks for each thread, so that one which is ahead can help another */
 
 /* Before a layer multiplies them, its input rows are *staged* in 32-bit words:
  *
  *   floats  as they are
- *   int8    four bytes a step. Then a Scaling for each SCALED inputs
+ *   bytes   for int8 and int4. Then a Scaling for each SCALED inputs
  *   sparse  the number of inputs that are not zero. Then an Entry for each, and SPARSE_AHEAD more to prefetch by
  */
 typedef struct {
-    int32_t start; /* of the sums, which takes WEIGHT_OFFSET off again */
+    int32_t start; /* of the sums, which takes the weights' offset off again */
     float scale;
 } Scaling;
 
@@ -29,15 +28,16 @@ typedef struct {
 
 /* An odd number of cache lines, so that the rows of a tile do not evict one another. */
 INLINE int64_t staged_stride(const Linear *layer) {
-    int64_t steps = steps_of(layer);
-    return round_up(layer->sparse ? 2 * (1 + steps + SPARSE_AHEAD) : steps + in_bytes(layer) * steps / 8, 32) + 16;
+    int64_t words = words_of(layer);
+    return round_up(layer->sparse ? 2 * (1 + words + SPARSE_AHEAD) : words + in_bytes(layer) * words / 8, 32) + 16;
 }
 
-static void stage_bytes(const float *x, int64_t count, int8_t *bytes, Scaling *scaling) {
+static void stage_bytes(const float *x, int64_t count, int64_t format, int8_t *bytes, Scaling *scaling) {
     float peak, norm;
     measure(x, count, &peak, &norm);
-    /* x86 adds two products with saturation, which only seven bits of input cannot reach. */
-    float scale = scale_for(peak, NARROW_SUMS ? 63 : 127, norm, INPUT_NORM), up = 1 / scale;
+    /* x86 adds two products with saturation, which only seven bits of input cannot reach. Beside four bits of
+     * weight, neither that nor a 16-bit sum can overflow. */
+    float scale = NARROW_SUMS && format == INT8 ? scale_for(peak, 63, norm, INPUT_NORM) : peak / 127, up = 1 / scale;
     ivec sums = {0};
     UNROLLED for (int64_t i = 0; i < SCALED; i += LANES) {
         ivec levels = i < count ? nearest(load_some(x + i, count - i) * up) : (ivec){0};
@@ -45,7 +45,7 @@ static void stage_bytes(const float *x, int64_t count, int8_t *bytes, Scaling *s
         sums += levels;
     }
     uint32_t halves[2] = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane++) halves[lane % 4 / 2] -= WEIGHT_OFFSET * (uint32_t)sums[lane];
+    UNROLLED for (int lane = 0; lane < LANES; lane++) halves[lane % 4 / 2] -= (format == INT8 ? WEIGHT_OFFSET : 8) * (uint32_t)sums[lane];
     *scaling = (Scaling){NARROW_SUMS ? (halves[0] & 0xffff) | halves[1] << 16 : halves[0] + halves[1], peak > 1e-28f ? scale : 0};
 }
 
@@ -58,29 +58,35 @@ static void stage(const Linear *layer, const float *x, float *staged, int64_t ro
         for (int32_t i = 0; i < n; i++) entries[count] = (Entry){i, x[i]}, count += ((const uint32_t *)x)[i] << 1 != 0;
         memset(entries + count, 0, SPARSE_AHEAD * sizeof(Entry));
         *(int32_t *)words = count;
-    } else if (layer->format == INT8) {
-        Scaling *scalings = (Scaling *)(words + steps_of(layer));
-        for (int64_t i = 0; i < n; i += SCALED) stage_bytes(x + i, n - i, (int8_t *)words + i, scalings + i / SCALED);
+    } else if (in_bytes(layer)) {
+        Scaling *scalings = (Scaling *)(words + words_of(layer));
+        for (int64_t i = 0; i < n; i += SCALED) stage_bytes(x + i, n - i, layer->format, (int8_t *)words + i, scalings + i / SCALED);
     } else {
         memcpy(words, x, n * sizeof(float));
     }
 }
 
 typedef struct {
-    const char *panel, *ahead; /* the weights to use, and those to prefetch */
+    const char *panel, *ahead[2]; /* the weights to use, and those to prefetch */
     const float *words;
-    int64_t steps, stride, ahead_step;
+    int64_t steps, stride, ahead_step; /* `steps` counts the words of a row */
     vec sums[TILE][2];
 } Tile;
 
+/* The two halves of the next panel take turns, since two streams come from memory a tenth faster than one. */
+#define PREFETCH(bytes)                                                                  \
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2); \
+    const char *next = other;                                                            \
+    other = ahead + ahead_step, ahead = next
+
 INLINE void multiply_floats(Tile *tile, const int format, const int height) {
-    const char *panel = tile->panel, *ahead = tile->ahead;
+    const char *panel = tile->panel, *ahead = tile->ahead[0], *other = tile->ahead[1];
     const float *words = tile->words;
     const int64_t steps = tile->steps, stride = tile->stride, ahead_step = tile->ahead_step, bytes = PANEL * unit_of(format, 0);
     vec sums[TILE][2];
     UNROLLED for (int row = 0; row < height; row++) sums[row][0] = sums[row][1] = (vec){0};
-    _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; step++, panel += bytes, ahead += ahead_step) {
-        for (int line = 0; line < bytes; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+    _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; step++, panel += bytes) {
+        PREFETCH(bytes);
         vec left, right;
         widen(panel, format, &left, &right);
         UNROLLED for (int row = 0; row < height; row++) {
@@ -91,8 +97,8 @@ INLINE void multiply_floats(Tile *tile, const int format, const int height) {
     UNROLLED for (int row = 0; row < height; row++) tile->sums[row][0] = sums[row][0], tile->sums[row][1] = sums[row][1];
 }
 
-INLINE void multiply_bytes(Tile *tile, const int height) {
-    const char *panel = tile->panel, *ahead = tile->ahead;
+INLINE void multiply_bytes(Tile *tile, const int format, const int height) {
+    const char *panel = tile->panel, *ahead = tile->ahead[0], *other = tile->ahead[1];
     const int32_t *words = (const int32_t *)tile->words;
     const Scaling *scalings = (const Scaling *)(words + tile->steps);
     const int64_t stride = tile->stride, ahead_step = tile->ahead_step;
@@ -100,16 +106,25 @@ INLINE void multiply_bytes(Tile *tile, const int height) {
     for (int64_t left = tile->steps; left; left -= SCALED / 4, scalings++) {
         counts sums[TILE][2];
         UNROLLED for (int row = 0; row < height; row++) sums[row][0] = sums[row][1] = (counts)((ivec){0} + scalings[row * stride / 2].start);
-        _Pragma("GCC unroll 1") for (int step = 0; step < SCALED / 4; step++, words++, panel += 4 * PANEL, ahead += ahead_step) {
-            for (int line = 0; line < 4 * PANEL; line += 64) __builtin_prefetch(ahead + line, 0, 2);
+        _Pragma("GCC unroll 1") for (int pair = 0; pair < SCALED / 8; pair++) UNROLLED for (int step = 0; step < 2; step++, words++) {
             ivec weights[2] = {(ivec)load(panel), (ivec)load(panel + 4 * LANES)};
+            UNROLLED for (int half = 0; format == INT4 && half < 2; half++) weights[half] = weights[half] >> 4 * step & 0x0f0f0f0f;
+            if (format == INT8 || step) {
+                PREFETCH(4 * PANEL);
+                panel += 4 * PANEL;
+            }
             UNROLLED for (int row = 0; row < height; row++) UNROLLED for (int half = 0; half < 2; half++) {
                 sums[row][half] = add_byte_products(sums[row][half], weights[half], (ivec){0} + words[row * stride]);
             }
         }
         UNROLLED for (int row = 0; row < height; row++) UNROLLED for (int half = 0; half < 2; half++) {
-            vec *sum = &tile->sums[row][half];
-            *sum = fused(to_floats(byte_totals(sums[row][half])), splat(scalings[row * stride / 2].scale), *sum);
+            vec *sum = &tile->sums[row][half], scale = splat(scalings[row * stride / 2].scale);
+            if (format == INT4) scale *= load(panel + 4 * LANES * half);
+            *sum = fused(to_floats(byte_totals(sums[row][half])), scale, *sum);
+        }
+        if (format == INT4) {
+            PREFETCH(4 * PANEL);
+            panel += 4 * PANEL;
         }
     }
 }
@@ -136,14 +151,14 @@ INLINE void multiply_entries(Tile *tile, const int format) {
     static void tile_##format##_##n(Tile *tile) {           \
         if (n > TILE) return;                               \
         if (!n) multiply_entries(tile, format);             \
-        else if (format == INT8) multiply_bytes(tile, n);   \
+        else if (format >= INT8) multiply_bytes(tile, format, n); \
         else multiply_floats(tile, format, n);              \
     }
 #define NAME_OF(format, n) tile_##format##_##n,
 #define HEIGHTS(F, f) F(f, 0) F(f, 1) F(f, 2) F(f, 3) F(f, 4) F(f, 5) F(f, 6) F(f, 7) F(f, 8) F(f, 9) F(f, 10) F(f, 11) F(f, 12)
-#define FORMATS(F) HEIGHTS(F, FLOAT32) HEIGHTS(F, FLOAT16) HEIGHTS(F, BFLOAT16) HEIGHTS(F, INT8)
+#define FORMATS(F) HEIGHTS(F, FLOAT32) HEIGHTS(F, FLOAT16) HEIGHTS(F, BFLOAT16) HEIGHTS(F, INT8) HEIGHTS(F, INT4)
 FORMATS(FOR_HEIGHT)
-static void (*const tile_kernels[4 * 13])(Tile *) = {FORMATS(NAME_OF)};
+static void (*const tile_kernels[5 * 13])(Tile *) = {FORMATS(NAME_OF)};
 
 typedef struct {
     const Linear *layer;
@@ -165,11 +180,12 @@ INLINE void write_sums(const Product *product, const vec *sums, int count, int64
     }
 }
 
-static void multiply_panels(const Product *product, int64_t first_panel, int64_t end_panel) {
+/* The panels from `horizon` on are another thread's, and are not prefetched. */
+static void multiply_panels(const Product *product, int64_t first_panel, int64_t end_panel, int64_t horizon) {
     const Linear *layer = product->layer;
     int64_t rows = product->rows, tiles = round_up(rows, TILE) / TILE, bytes = steps_of(layer) * step_bytes(layer);
     Tile tile;
-    tile.steps = steps_of(layer), tile.stride = staged_stride(layer), tile.ahead_step = step_bytes(layer) / tiles;
+    tile.steps = words_of(layer), tile.stride = staged_stride(layer), tile.ahead_step = step_bytes(layer) / tiles;
     for (int64_t panel = first_panel; panel < end_panel; panel++) {
         tile.panel = panel_at(layer, panel);
         for (int64_t row = 0; layer->sparse && row < rows; row++) {
@@ -180,7 +196,8 @@ static void multiply_panels(const Product *product, int64_t first_panel, int64_t
         /* Tiles are of even height. When several share a panel, each prefetches its share of the next. */
         for (int64_t n = 0, first = 0, end; !layer->sparse && n < tiles; n++, first = end) {
             end = first + rows / tiles + (n < rows % tiles);
-            tile.ahead = tile.panel + (tiles == 1 ? AHEAD : bytes + bytes / tiles * n);
+            tile.ahead[0] = tile.panel + (panel + 1 < horizon) * bytes + bytes / 2 / tiles * n;
+            tile.ahead[1] = tile.ahead[0] + bytes / 2;
             tile.words = product->staged + first * tile.stride;
             /* The outputs lie a row apart, and are fetched while their sums are made. */
             for (int64_t row = first; row < end; row++)
@@ -194,7 +211,8 @@ static void multiply_panels(const Product *product, int64_t first_panel, int64_t
 static void multiply_task(const void *job, int64_t index, int64_t member) {
     const Product *product = job;
     int64_t panels = panels_of(product->layer);
-    multiply_panels(product, panels * index / product->tasks, panels * (index + 1) / product->tasks);
+    int64_t tasks = product->tasks, horizon = panels * round_up(index + 1, SHARES) / tasks;
+    multiply_panels(product, panels * index / tasks, panels * (index + 1) / tasks, horizon);
 }
 
 /* out = (or +=) the layer applied to `rows` staged rows. */

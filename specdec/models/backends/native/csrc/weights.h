@@ -2,7 +2,8 @@
  *
  * A dense layer lies in panels of PANEL outputs. A panel is a run of steps in the order in which they are read: one
  * input's weights, or in int8 those of four. A sparse layer, whose inputs are mostly zero, has wider panels, so that
- * the steps which are read fill whole cache lines.
+ * the steps which are read fill whole cache lines. In int4, which is for dense layers only, a step has eight inputs,
+ * and the steps of each SCALED inputs are followed by one of their scales.
  */
 #pragma once
 #include "pool.h"
@@ -14,7 +15,7 @@
 #define WEIGHT_NORM 300 /* under NARROW_SUMS, the most that the weights of one 16-bit sum may have ... */
 #define INPUT_NORM 109  /* ... and its inputs. By Cauchy and Schwarz the sum then stays below 2^15 */
 
-enum { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+enum { FLOAT32, FLOAT16, BFLOAT16, INT8, INT4 };
 
 typedef struct {
     char *weights;
@@ -22,8 +23,9 @@ typedef struct {
     int64_t inputs, outputs, format, sparse;
 } Linear;
 
-INLINE int in_bytes(const Linear *layer) { return layer->format == INT8 && !layer->sparse; }
-INLINE int64_t steps_of(const Linear *layer) { return in_bytes(layer) ? round_up(layer->inputs, SCALED) / 4 : layer->inputs; }
+INLINE int in_bytes(const Linear *layer) { return layer->format >= INT8 && !layer->sparse; }
+INLINE int64_t words_of(const Linear *layer) { return in_bytes(layer) ? round_up(layer->inputs, SCALED) / 4 : layer->inputs; }
+INLINE int64_t steps_of(const Linear *layer) { return layer->format == INT4 ? words_of(layer) / 16 * 9 : words_of(layer); }
 INLINE int64_t panel_width(const Linear *layer) { return layer->sparse ? WIDE * PANEL : PANEL; }
 INLINE int64_t panels_of(const Linear *layer) { return round_up(layer->outputs, panel_width(layer)) / panel_width(layer); }
 
@@ -152,6 +154,26 @@ static void pack_int8(const Packing *packing, int64_t output) {
     if (packing->errors) packing->errors[output] = sqrtf(sum_of(errors)), packing->norms[output] = sqrtf(sum_of(norms));
 }
 
+/* The largest value of each SCALED goes to -8, the end of the range that has no opposite, and 8 is added to all. */
+static void pack_int4(const Packing *packing, int64_t output) {
+    const int64_t n = packing->layer.inputs, step = step_bytes(&packing->layer);
+    const float *row = row_of(packing, output);
+    char *to = column_at(&packing->layer, output);
+    for (int64_t first = 0; first < n; first += SCALED, to += step) {
+        vec values[SCALED / LANES] = {0}, highs = {0}, lows = {0};
+        for (int64_t i = 0; i < MIN(SCALED, n - first); i += LANES) {
+            vec x = values[i / LANES] = load_some(row + first + i, n - first - i);
+            highs = greater(x, highs), lows = greater(-x, lows);
+        }
+        float high = greatest_of(highs), low = greatest_of(lows), scale = (high > low ? -high : low) / 8;
+        float up = fabsf(scale) > 1e-30f ? 1 / scale : 0;
+        uint32_t bytes[SCALED / 4];
+        for (int i = 0; i < SCALED / LANES; i++) store_bytes(bytes + i * LANES / 4, nearest(lesser(values[i] * up, splat(7))) + 8);
+        for (int i = 0; i < SCALED / 4; i += 2, to += step) *(uint32_t *)to = bytes[i] | bytes[i + 1] << 4;
+        *(float *)to = scale;
+    }
+}
+
 #define PACKED 128 /* inputs of every output in turn, so that their steps stay in the nearest cache */
 
 static void pack_task(const void *job, int64_t panel, int64_t member) {
@@ -159,8 +181,8 @@ static void pack_task(const void *job, int64_t panel, int64_t member) {
     const Linear *layer = &packing->layer;
     const int64_t n = layer->inputs, step = step_bytes(layer), format = layer->format;
     int64_t first = panel * panel_width(layer), last = MIN(first + panel_width(layer), layer->outputs);
-    for (int64_t output = first; format == INT8 && output < last; output++) pack_int8(packing, output);
-    for (int64_t start = 0; format != INT8 && start < n; start += PACKED) {
+    for (int64_t output = first; format >= INT8 && output < last; output++) (format == INT8 ? pack_int8 : pack_int4)(packing, output);
+    for (int64_t start = 0; format < INT8 && start < n; start += PACKED) {
         for (int64_t output = first, count = MIN(PACKED, n - start); output < last; output++) {
             const float *row = row_of(packing, output) + start;
             char *to = column_at(layer, output) + start * step;
@@ -178,13 +200,14 @@ static void pack_task(const void *job, int64_t panel, int64_t member) {
 typedef struct {
     const Linear *whole, *part;
     const int64_t *outputs;
+    int64_t first_panel;
 } Selection;
 
 /* Copy some outputs of a dense layer into a panel of a smaller one. */
-static void select_task(const void *job, int64_t panel, int64_t member) {
+static void select_task(const void *job, int64_t index, int64_t member) {
     const Selection *selection = job;
     const Linear *whole = selection->whole, *part = selection->part;
-    const int64_t step = step_bytes(whole), bytes = steps_of(whole) * step;
+    const int64_t panel = selection->first_panel + index, step = step_bytes(whole), bytes = steps_of(whole) * step;
     for (int64_t output = panel * PANEL; output < MIN((panel + 1) * PANEL, part->outputs); output++) {
         int64_t origin = selection->outputs[output];
         const char *from = column_at(whole, origin);

@@ -27,6 +27,9 @@ class Machine:
     def seconds(self, requests, width):
         return max(1.0, requests * width / self.free)
 
+    def remeasure(self, turn):
+        return False
+
 
 class Stepper(Drafter):
     """Drafts a token a step, right or wrong on command, and moves the clock by what it says that it costs."""
@@ -176,6 +179,14 @@ def test_a_drafter_catches_up_on_the_rounds_that_it_sat_out(monkeypatch):
 
 def test_measured_costs_never_fall_with_the_size_of_a_pass():
     cost = PassCost.of(tiny.network())
-    seconds = [cost.seconds(requests, 3) for requests in (1, 2, 5, 64, 5000)]
+    seconds = [cost.seconds(requests, 3) for requests in (5000, 64, 5, 2, 1)][::-1]
     assert seconds == sorted(seconds)
     assert seconds[0] > 0
+
+
+def test_a_stall_while_narrow_passes_were_timed_does_not_make_wider_ones_look_cheaper(monkeypatch):
+    monkeypatch.setattr(PassCost, "_measure", lambda _, tokens: 0.05 if tokens <= 4 else 0.001 * tokens)
+    engine = tiny.engine(drafter=drafter_for(tiny.network()))
+    run(engine, SOURCES[:1], min_new_tokens=3, max_new_tokens=3)
+    for seconds in engine.round.auto_length(engine.drafter, False)._seconds():
+        assert seconds == sorted(seconds)

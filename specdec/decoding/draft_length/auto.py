@@ -109,10 +109,11 @@ class AutoDraftLength:
     def _seconds(self) -> tuple[list[float], list[float]]:
         """Of verifying and of bare drafting, for each block size from 0."""
         if self._batch not in self._costs:
-            (drafting, rows, _), sizes = self._batch, range(self.drafter.largest_block + 1)
+            # The widest first, since measuring it can lower the estimates for the others.
+            (drafting, rows, _), sizes = self._batch, range(self.drafter.largest_block, -1, -1)
             self._costs[self._batch] = (
-                [self.verifier.seconds(rows, size + 1) for size in sizes],
-                [self.drafter.seconds(drafting, size) if size else 0.0 for size in sizes],
+                [self.verifier.seconds(rows, size + 1) for size in sizes][::-1],
+                [self.drafter.seconds(drafting, size) if size else 0.0 for size in sizes][::-1],
             )
         return self._costs[self._batch]
 

@@ -43,7 +43,7 @@ class PassCost:
 
     @property
     def ladder(self) -> tuple[int, ...]:
-        return _LADDER if self.network.device.type == "cpu" else _GPU_LADDER
+        return _LADDER if self.network.device.type == "cpu" and not self.network.graphs else _GPU_LADDER
 
     def seconds(self, rows: int, width: int) -> float:
         tokens, ladder = rows * width, self.ladder

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from specdec.models.backends.cuda_graphs import cuda_capture
+from specdec.models.backends.native.linear import PackedMatrix
 
 
 def weight_bytes(network: nn.Module) -> int:
@@ -25,8 +26,8 @@ def weight_bytes(network: nn.Module) -> int:
         elif isinstance(value, torch.ScriptObject):  # PyTorch's packed weights, which give back int8 or widened float16
             weight = value.__getstate__()[0][0]  # type: ignore[index]
             sizes[id(value)] = weight.numel() * (1 if weight.is_quantized else 2)
-        elif isinstance(value, nn.Module | dict | list | tuple):
-            parts = vars(value) if isinstance(value, nn.Module) else value
+        elif isinstance(value, nn.Module | PackedMatrix | dict | list | tuple):
+            parts = vars(value) if isinstance(value, nn.Module | PackedMatrix) else value
             for part in parts.values() if isinstance(parts, dict) else parts:
                 visit(part)
 

@@ -118,7 +118,8 @@ def test_in_those_batches_drafts_are_kept_and_rejected():
         },  # bans GPT-2's padding, and so its EOS
         {"bad_words_ids": [[4], [7, 9], [30, 30]], "suppress_tokens": [6, 99], "begin_suppress_tokens": [*range(20)]},
         {"exponential_decay_length_penalty": (3, 1.5), "renormalize_logits": True, "num_beams": 2},
-        {"length_penalty": 2.0, "early_stopping": True} | SEARCH,
+        # In BART, hypotheses that begin 8, 35 and 35, 8 tie within rounding, and so have no right order.
+        {"length_penalty": 2.0, "early_stopping": True, "bad_words_ids": [[8, 35]]} | SEARCH,
         {"length_penalty": -0.5, "early_stopping": "never", "repetition_penalty": 1.3} | SEARCH,
         {"generation_config": GenerationConfig(max_new_tokens=5, num_beams=2), "labels": torch.ones(5, 2).long()},
         {"logits_processor": [transformers.MinLengthLogitsProcessor(14, EOS)], "use_cache": False},

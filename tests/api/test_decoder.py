@@ -9,6 +9,7 @@ import transformers
 
 import specdec
 from specdec.data.tokenizers.dictionary import PAD
+from specdec.decoding import native_round
 from specdec.models.io.locating import locate
 from tests import commands, tiny
 
@@ -178,17 +179,35 @@ def test_threads_and_open_streams_share_one_decoder(decoder):
 def test_a_decoder_works_after_an_interruption_inside_a_call(decoder, failure, role, monkeypatch):
     expected, calls = ids(decoder), itertools.count()
     network = decoder.engine.verifier if role == "verifier" else decoder.engine.drafter.network
-    logits = network.logits
+    name = "greedy_logits" if role == "verifier" else "logits"
+    logits = getattr(network, name)
 
     def interrupted(hidden):
         if next(calls) == 2:
             raise failure
         return logits(hidden)
 
-    monkeypatch.setattr(network, "logits", interrupted)
+    monkeypatch.setattr(network, name, interrupted)
     with pytest.raises(failure):
         ids(decoder, block_size=2)
     assert ids(decoder) == ids(decoder, block_size=2) == expected
+
+
+def test_a_decoder_works_after_an_interruption_that_waited_for_a_native_round(decoder, monkeypatch):
+    if decoder.kernels != "native":
+        pytest.skip("there are no native kernels")
+    expected, calls, run_round = ids(decoder), itertools.count(), native_round.run_round
+
+    def interrupted(*arguments):
+        result = run_round(*arguments)
+        if next(calls) == 2:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(native_round, "run_round", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        ids(decoder, block_size=2, batch_size=1)
+    assert ids(decoder, block_size=2, batch_size=1) == expected
 
 
 def test_copying_can_be_added_to_a_drafter(decoder):

@@ -5,6 +5,7 @@ OPENVINO ?= .venv-openvino
 BIN := .venv/bin
 RUN := $(BIN)/python run.py
 COMPARE := $(BIN)/python -m benchmarks.compare --openvino $(OPENVINO)/bin/python
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 READY := .venv/ready
 DEV := .venv/with-dev
 QUIETLY := --quiet --disable-pip-version-check
@@ -92,7 +93,10 @@ dashboard: .venv/with-dashboard ## Create the W&B workspace
 	$(RUN) task=dashboard logger=wandb $(ARGS)
 
 test: $(DEV) ## Run the tests
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-quick: $(DEV) ## Run those that are not marked slow
+	$(PYTEST) -m 'not slow' $(ARGS)
 
 test-gpu: $(DEV) ## Run the tests that need a CUDA device, and fail without one
 	SPECDEC_REQUIRE_GPU=1 $(BIN)/pytest tests/gpu $(ARGS)

@@ -84,8 +84,9 @@ class DrafterModule(Seq2SeqModule):
         if self.soft_targets.regression and network.architecture.width != theirs.width:
             log.warning("soft_targets.regression is left out: it needs a drafter of the verifier's width.")
             self.soft_targets.regression = 0
-        if self.soft_targets.enabled and self.soft_targets.candidates:  # of each token, in the targets so far
+        if self.soft_targets.enabled and self.soft_targets.candidates:  # of each token, in the updates so far
             self.register_buffer("counts", torch.zeros(theirs.vocab_size))
+        self._uncounted: Tensor | None = None  # the same, in this rank's batches of the update that is under way
 
     @property
     def verifier(self) -> Transformer:
@@ -161,7 +162,14 @@ class DrafterModule(Seq2SeqModule):
         if not (self.soft_targets.enabled and self.soft_targets.candidates):
             return None
         written = torch.zeros_like(self.counts).index_add_(0, target.flatten(), self.counts.new_ones(target.numel()))
-        return draw_candidates(self.counts.add_(written), written > 0, self.soft_targets.candidates)
+        self._uncounted = written if self._uncounted is None else self._uncounted + written
+        return draw_candidates(self.counts + written, written > 0, self.soft_targets.candidates)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        super().on_before_optimizer_step(optimizer)
+        if self._uncounted is not None:  # only whole updates count, so that a run resumes exactly, on any ranks
+            self.counts += self.trainer.strategy.reduce(self._uncounted, reduce_op="sum")
+            self._uncounted = None
 
     def _soft_losses(
         self, logits: Tensor, hidden: Tensor, states: Tensor, blocks: Blocks, candidates: Tensor | None

@@ -57,3 +57,23 @@ def test_an_unknown_ending_lists_the_known_ones(tmp_path):
 def test_the_two_sides_must_differ(tmp_path):
     with pytest.raises(SpecDecError, match="both 'en'"):
         read(tmp_path / "set", "en", "en")
+
+
+def test_a_star_joins_the_aligned_files_that_it_matches_in_the_order_of_their_names(tmp_path):
+    folder = tmp_path / "Données [1]"
+    folder.mkdir()
+    for stem, pair in {"news.2010": ("two", "zwei"), "news.2009": ("one", "eins"), "talks": ("red", "rot")}.items():
+        for side, text in zip(("en", "de"), pair, strict=True):
+            save(folder / f"{stem}.{side}", text)
+    assert read(folder / "news*") == [("one", "eins"), ("two", "zwei")]
+    assert read(folder / "*", "de", "en") == [("eins", "one"), ("zwei", "two"), ("rot", "red")]
+    assert sorted(find_split(folder / "*", "en", "de").files) == files_in(folder)
+
+
+def test_a_star_passes_over_no_file_that_lacks_its_other_side(tmp_path):
+    with pytest.raises(MissingSplitError):
+        read(tmp_path / "*")
+    for name in ("a.en", "a.de", "b.en"):
+        save(tmp_path / name, "one")
+    with pytest.raises(SpecDecError, match=r"Cannot find \S*b\.de\. "):
+        read(tmp_path / "*")

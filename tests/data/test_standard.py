@@ -249,6 +249,15 @@ def test_the_start_of_a_split_comes_from_the_whole(server, monkeypatch):
     assert fetched("wmt14-en-de/first2.jsonl") == PAIRS[:2]
 
 
+def test_the_training_split_stands_in_for_the_other_years_only_where_they_are_absent(server, tmp_path):
+    name = "wmt14-en-de/other-years/*"
+    assert fetched(name) == PAIRS
+    (folder := tmp_path / "root/wmt14-en-de/other-years").mkdir(parents=True)
+    for side, text in zip(SIDES, ("one", "eins"), strict=True):
+        writers.save(folder / f"newstest2009.{side}", text)
+    assert fetched(name, root=tmp_path / "root") == [("one", "eins")]
+
+
 def choice_of_data(experiment):
     """The lines that choose its splits. Experiments that have the same ones need be composed only once."""
     text = (CONF / "experiment" / f"{experiment}.yaml").read_text(encoding="utf-8")

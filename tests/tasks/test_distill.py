@@ -2,6 +2,7 @@ import pytest
 
 import specdec
 from specdec.decoding.engine import Engine
+from specdec.tasks.parts import inputs
 from tests.forks import forked_children  # noqa: F401
 from tests.runs import DRAFTER, LEARNING, VERIFIER, refusal, run
 
@@ -38,6 +39,25 @@ def test_the_targets_are_the_verifiers_greedy_output(folder):
 def test_a_prefix_goes_before_every_source(folder):
     run(folder, *DISTIL, "decoding.prefix=the dog ", "output_dir=prefixed")
     assert corpus(folder / "prefixed")[0] == [f"the dog {source}" for source in corpus(folder / "whole")[0]]
+
+
+def test_a_limit_takes_sources_from_the_whole_corpus_and_spliced_ones_follow_its_count(folder):
+    whole = corpus(folder / "whole")
+    run(folder, *DISTIL, "distill.limit=50", "distill.recombined=0.2", "output_dir=limited")
+    limited = corpus(folder / "limited")
+    assert [side[:50] for side in limited] == [side[::4] for side in whole] and len(limited[0]) == 60
+    run(folder, *DISTIL, "distill.limit=201", "output_dir=unlimited")
+    assert corpus(folder / "unlimited") == whole
+
+
+def test_the_teacher_has_its_own_precision_and_each_has_its_own_corpus(folder, monkeypatch):
+    load, used = inputs.load_decoder, []
+    monkeypatch.setattr(inputs, "load_decoder", lambda own, **more: used.append(own.precision) or load(own, **more))
+    few = (*DISTIL, "distill.limit=7", "device=cpu", "output_dir=precise")
+    for keys in (["precision=int8", "distill.precision=exact"], [], ["distill.precision=auto"], ["precision=int8"]):
+        run(folder, *few, *keys)
+    assert used == ["exact", "int8"]
+    assert "Unknown precision 'int9'" in refusal(folder, *few, "distill.precision=int9")
 
 
 def test_an_interrupted_run_goes_on_from_its_last_finished_shard(folder, empty_cache, monkeypatch):

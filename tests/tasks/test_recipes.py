@@ -1,4 +1,5 @@
-import json
+import signal
+from functools import cache
 
 import hydra
 import pytest
@@ -6,7 +7,9 @@ from omegaconf import OmegaConf
 
 from specdec.cli import CONF
 from specdec.models.architecture import Architecture
-from tests.runs import refusal, run
+from specdec.training.module import Seq2SeqModule
+from tests.commands import read
+from tests.runs import assert_same_training, checkpoint, refusal, run
 
 CORPORA = {  # the two sides, and the folder
     "wmt14_ende": ("en", "de", "wmt14-en-de"),
@@ -17,6 +20,7 @@ CORPORA = {  # the two sides, and the folder
     "xsum": ("document", "summary", "xsum"),
 }
 STAGES = ("verifier", "drafter", "eval")
+TECHNIQUES = ("debug=smoke", "technique=[inherited,soft_targets,soap]", "threads=1")
 
 
 def compose(experiment):
@@ -63,15 +67,89 @@ def test_the_drafters_have_the_papers_hyperparameters(corpora, paper):
         )
 
 
+@pytest.fixture(scope="module")
+def verifier_for(tmp_path_factory):
+    """The folder in which a corpus's verifier has been trained, shrunk."""
+
+    @cache
+    def train(corpus):
+        folder = tmp_path_factory.mktemp(corpus)
+        # An empty data.root: nothing can be read from it, and nothing may be downloaded into it.
+        (folder / "root").mkdir()
+        run(folder, f"experiment={corpus}_verifier", "debug=smoke", "data.root=root")
+        return folder
+
+    return train
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("corpus", "score"), [("wmt14_ende", "bleu"), ("cnndm", "rouge1")])
-def test_a_recipe_runs_shrunk_and_offline(tmp_path, corpus, score):
-    # An empty data.root: nothing can be read from it, and nothing may be downloaded into it.
-    (tmp_path / "root").mkdir()
-    for stage in STAGES:
-        run(tmp_path, f"experiment={corpus}_{stage}", "debug=smoke", "data.root=root")
-    systems = json.loads((tmp_path / f"outputs/smoke/{corpus}_eval/report.json").read_text())["systems"]
+def test_a_recipe_runs_shrunk_and_offline(verifier_for, corpus, score):
+    folder = verifier_for(corpus)
+    for stage in STAGES[1:]:
+        run(folder, f"experiment={corpus}_{stage}", "debug=smoke", "data.root=root")
+    systems = read(folder / f"outputs/smoke/{corpus}_eval/report.json")["systems"]
     assert systems["specdec"]["same_as_greedy"] == 1 and score in systems["beam"]
-    assert [path.name for path in (tmp_path / "outputs").iterdir()] == ["smoke"]
+    assert [path.name for path in (folder / "outputs").iterdir()] == ["smoke"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("corpus", ["wmt14_ende", "cnndm"])
+def test_a_recipe_takes_every_technique_at_once(verifier_for, corpus, tmp_path):
+    folder = verifier_for(corpus)
+    run(folder, f"experiment={corpus}_drafter", *TECHNIQUES, f"output_dir={tmp_path}")
+    shape, saved = read(tmp_path / "model/config.json")["architecture"], checkpoint(tmp_path)
+    assert shape["cached_prefix"] and shape["frozen_encoder"] and saved["state_dict"]["counts"].sum() > 0
+    assert saved["hyper_parameters"]["optimisation"]["optimiser"] == "soap"
+
+    pair = f"drafter.path={tmp_path / 'model'}", "evaluation.systems=[specdec]"
+    run(folder, f"experiment={corpus}_eval", "debug=smoke", *pair, f"output_dir={tmp_path / 'eval'}")
+    assert read(tmp_path / "eval/report.json")["systems"]["specdec"]["same_as_greedy"] == 1
+
+
+@pytest.mark.slow
+def test_a_run_with_every_technique_resumes_exactly_and_counts_alike_on_two_ranks(verifier_for, tmp_path, monkeypatch):
+    folder, step = verifier_for("wmt14_ende"), Seq2SeqModule.training_step
+    # Long enough for SOAP to find new axes after the stop, and with fewer candidates than there are tokens.
+    command = ("experiment=wmt14_ende_drafter", *TECHNIQUES, "soft_targets.candidates=100", "trainer.max_steps=14")
+    command += ("trainer.val_check_interval=7", "checkpoint_every=100")
+    run(folder, *command, f"output_dir={tmp_path / 'whole'}")
+
+    def signalled(module, batch):
+        if module.global_step == 3:
+            signal.raise_signal(signal.SIGTERM)
+        return step(module, batch)
+
+    command += (f"output_dir={tmp_path / 'resumed'}",)
+    with monkeypatch.context() as patch:
+        patch.setattr(Seq2SeqModule, "training_step", signalled)
+        assert refusal(folder, *command) == 128 + signal.SIGTERM
+    assert checkpoint(tmp_path / "resumed")["global_step"] == 3
+    assert "soft_targets.temperature was" in refusal(folder, *command, "soft_targets.temperature=3")
+    run(folder, *command)
+    assert_same_training(tmp_path / "resumed", tmp_path / "whole")
+
+    run(folder, *command, "trainer.devices=2", "trainer.accelerator=cpu", f"output_dir={tmp_path / 'ranks'}")
+    assert checkpoint(tmp_path / "ranks")["state_dict"]["counts"].equal(
+        checkpoint(tmp_path / "whole")["state_dict"]["counts"]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        "ablation=no_distillation",
+        "ablation=encoder_only",
+        "ablation=no_inheritance",
+        "drafter.inherit=nothing model.encoder_layers=2 model.decoder_layers=3",  # as under sweep=depth
+        "masking.glance_start=0.5 masking.glance_end=0.3",
+    ],
+)
+def test_the_multi30k_drafter_trains_as_its_sweeps_change_it(verifier_for, job, tmp_path):
+    command = ("experiment=multi30k_ende_drafter", "debug=smoke", "trainer.max_steps=2", *job.split())
+    run(verifier_for("multi30k_ende"), *command, f"output_dir={tmp_path}")
+    assert read(tmp_path / "model/config.json")["provenance"]["updates"] == 2
 
 
 @pytest.mark.parametrize("overlay", [(), ("debug=smoke",)])

@@ -64,7 +64,8 @@ def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str], optio
         return
     if not file.exists():
         raise SpecDecError(f"{output_dir} holds a model that was not trained there. Choose another output_dir.")
-    before = dict.fromkeys(optional) | read_record(file, FORMAT_VERSION)
+    stored = read_record(file, FORMAT_VERSION)
+    before = dict.fromkeys(optional) | stored
     longer = [key for key in _LENGTHS if (recipe.get(key) or 0) > (before.get(key) or math.inf)]
     changed = [key for key in differences(before, recipe) if key not in longer]
     changes = [f"{key} was {before[key]!r}, is {recipe.get(key)!r}" for key in changed]
@@ -76,7 +77,8 @@ def _record(output_dir: Path, recipe: dict[str, Any], work: Sequence[str], optio
     if longer:
         lengths = " and ".join(f"{key}={recipe[key]}" for key in longer)
         log.info("The run goes on to %s, and its schedules are stretched to that.", lengths)
-        write_record(file, recipe, FORMAT_VERSION)
+        # Only those change: the keys that a record lacks tell which release began its run.
+        write_record(file, stored | {key: recipe[key] for key in longer}, FORMAT_VERSION)
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         load,
     )
 
-__version__ = "1.0.0"
+__version__ = "1.1.0"
 __all__ = [
     "Block",
     "Decoder",

@@ -5,11 +5,15 @@ import inspect
 import re
 import tomllib
 from operator import attrgetter
+from unittest.mock import Mock
 
 import hydra
 from omegaconf import OmegaConf
 
 import specdec
+from specdec import training
+from specdec.api.server.app import create_app
+from specdec.api.transcription.results import Segment, Transcript
 from specdec.cli import CONF
 from specdec.config import flatten
 from specdec.data import datamodule
@@ -20,24 +24,36 @@ from specdec.evaluation.systems import SYSTEMS
 from specdec.models.huggingface import FAMILIES
 from specdec.models.tuning import KERNELS, PRECISIONS
 from specdec.tasks.dispatch import TASKS
+from specdec.training.module import Seq2SeqModule
 from tests.runs import ROOT
 
+_CALLS = ("generate", "stream", "iterate", "submit", "agenerate", "score", "transcribe")
+_PROTOCOLS = ("Draft", "Drafter.draft", "Rule.verify", "LogitsProcessor.__call__")
+_METHODS = ("save_pretrained", "token_losses", "loss", "scores")
 CALLABLES = {
-    "specdec": ["load", "Decoder.generate", "Decoder.stream"],
-    "specdec.data.datamodule": ["Corpus", "Corpus.vocabulary", "WMT", "CnnDailyMail", "XSum", "Example"],
+    specdec: ["load", "accelerate", *(f"Decoder.{name}" for name in _CALLS), *_PROTOCOLS],
+    datamodule: ["Corpus", "Corpus.vocabulary", "WMT", "CnnDailyMail", "XSum", "Example"],
+    training: [
+        *training.__all__,
+        *(f"{module}.{name}" for module in training.__all__ for name in _METHODS),
+        "DrafterModule.glancing_ratio",
+    ],
 }
 
 
 def lines():
     yield from (f"name specdec.{name}" for name in specdec.__all__ if getattr(specdec, name))
     yield f"name specdec.__version__ {type(specdec.__version__).__name__}"
-    for module in (specdec, datamodule):
-        for name in CALLABLES[module.__name__]:
+    for module, names in CALLABLES.items():
+        for name in names:
             yield from _parameters(f"{module.__name__}.{name}", attrgetter(name)(module))
-    yield from (
-        f"field Generation.{field.name} at {n}" for n, field in enumerate(dataclasses.fields(specdec.Generation))
-    )
+    for name in training.__all__:  # their `options`
+        yield from (line for line in _parameters(f"specdec.training.{name}", Seq2SeqModule) if "keyword-only" in line)
+    for kind in (specdec.Generation, Transcript, Segment, specdec.Block, specdec.History):
+        yield from (f"field {kind.__name__}.{name} at {n}" for n, name in enumerate(kind.__annotations__))
     yield from (f"field Batch.{name}" for name in Batch.__annotations__)
+    for route in create_app(Mock(), Mock(defaults={})).routes:
+        yield from (f"route {method} {route.path_format}" for method in sorted(route.methods))
     yield from (f"setting {field.name} = {field.default!r}" for field in dataclasses.fields(Settings))
     choices = {"task": TASKS, "precision": PRECISIONS, "kernels": KERNELS, "family": FAMILIES}
     for kind, names in (choices | {"system": SYSTEMS, "analysis": ANALYSES}).items():

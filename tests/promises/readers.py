@@ -65,10 +65,13 @@ def record(owner, file):
 SAMPLES = [
     *(
         Sample(model_folder, f"{name}/model/config.json", model, True)
-        for name in ("verifier", "drafter", "sentencepiece")
+        for name in ("verifier", "drafter", "cached", "sentencepiece", "rare")
     ),
-    *(Sample(state_folder, f"{name}/model/config.json", state_drafter, True) for name in ("adapted", "heads")),
-    *(Sample(resuming, f"{name}/last.ckpt", checkpoint) for name in ("verifier", "drafter", "adapted")),
+    *(Sample(state_folder, f"{name}/model/config.json", state_drafter, True) for name in ("adapted", "block", "heads")),
+    *(
+        Sample(resuming, f"{name}/last.ckpt", checkpoint)
+        for name in ("verifier", "drafter", "cached", "adapted", "block")
+    ),
     Sample(
         fairseq_tokenizers,
         "verifier/model/dictionary.json",
@@ -82,15 +85,15 @@ SAMPLES = [
         True,
     ),
     Sample(distill, "cache/distilled/0.json", distill.read_shard),
-    Sample(states, "adapted/states/states.json", state_store, True),
+    *(Sample(states, f"adapted/{name}/states.json", state_store, True) for name in ("states", "states/held_out")),
     record(resuming, "verifier/recipe.json"),
     record(module, "verifier/samples.json"),
     record(wandb_logger, "verifier/wandb/run.json"),
-    record(report, "reports/report.json"),
+    *(record(report, f"reports/{folder}report.json") for folder in ("", "sets/", "scored/", "speech/")),
     record(tune, "reports/tune.json"),
     *(record(analyse, f"reports/{kind}.json") for kind in ("tradeoff", "batching", "memory", "agreement")),
     record(jobs, "sweep/0/job.json"),
-    record(resumable, "generated/text.de.partial.json"),
+    *(record(resumable, f"generated/{name}.partial.json") for name in ("text.de", "records.jsonl", "records.csv")),
     record(hub, "cache/hub/model.json"),
     record(download, "cache/corpora/train.en.gz.part.json"),
 ]

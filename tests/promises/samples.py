@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+import pytest
 import sentencepiece
 
 import specdec
@@ -22,12 +23,18 @@ from specdec.data import download, prepared
 from specdec.data.corpus import find_split
 from specdec.data.resumable import ResumableOutput
 from specdec.models import hub
+from specdec.models.io.folder import read_folder, write_folder
 from specdec.storage.records import write_record
 from specdec.tasks import distill, generate
+from specdec.training.networks import new_network
 from specdec.training.resuming import SafeCheckpointIO
 from tests.runs import refusal, run
+from tests.speech import whispers
 
 SETS = sorted((Path(__file__).parent / "stored").glob("*"))
+# How the names begin of the samples that the first set lacks, and the release that brought each.
+_ADDED = dict.fromkeys(("cached", "block", "rare", "adapted/states/held_out", "generated/records"), "1.1.0")
+_ADDED |= dict.fromkeys(("reports/sets", "reports/scored", "reports/speech", "cache/prepared.contents"), "1.1.0")
 WORDS = {"one": "eins", "two": "zwei", "red": "rot", "dog": "hund"}
 SOURCES = ["one red dog", "dog two", "two one red"]
 
@@ -41,7 +48,7 @@ _PAIR = ["verifier.path=verifier/model", "drafter.path=drafter/model", "decoding
 _MEASURE = [*_CORPUS, *_PAIR, "evaluation.systems=[specdec]", "output_dir=reports"]
 
 # The checkpoint of each is from two updates before its end.
-TRAINING = {
+_FIRST_TRAINING = {
     "verifier": [*_TRAIN, "output_dir=verifier"],
     "drafter": [*_TRAIN, _PAIR[0], "model.block_size=3", "optimisation.optimiser=muon", "output_dir=drafter"],
     "adapted": [
@@ -50,8 +57,34 @@ TRAINING = {
         *("adapt.recombined=0", "trainer.max_steps=400", "checkpoint_every=398", "output_dir=adapted"),
     ],
 }
+# Later commands state whatever may be tuned again, so that their runs resume under any defaults.
+_ADAPT = {"kind": "autoregressive", "held_out": 200, "generation_share": 0.4, "disk_gigabytes": 8, "shortlist": "null"}
+_ADAPT |= {"optimiser": "soap", "candidates": 768, "regression": 10, "temperature": 1, "own_states": 0.5}
+_ADAPT |= {"sequential": True, "anchors": 0.25, "decay": 0.8, "glancing": 0.5}
+_ADAPTED = [*_FIRST_TRAINING["adapted"], *(f"adapt.{key}={value}" for key, value in _ADAPT.items())]
+_ADAPTED += ["data.batch_tokens=800", "optimisation.learning_rate=1e-2", "optimisation.weight_decay=0.05"]
+_ADAPTED += ["trainer.max_time=00:00:30:00", "trainer.gradient_clip_val=1", "drafter_precision=exact"]
+_DRAFTER = [*_FIRST_TRAINING["drafter"], "soft_targets.temperature=1"]
+_DRAFTER += ["soft_targets.regression=0", "soft_targets.candidates=null"]
+TRAINING = _FIRST_TRAINING | {
+    "drafter": _DRAFTER,
+    "cached": [
+        *(*_DRAFTER, "model.cached_prefix=true", "model.frozen_encoder=true", "optimisation.optimiser=soap"),
+        *("drafter.inherit=spaced", "drafter.like_verifier=true", "soft_targets.enabled=true"),
+        *("soft_targets.regression=1", "soft_targets.candidates=11", "output_dir=cached"),
+    ],
+    "adapted": _ADAPTED,
+    "block": [*_ADAPTED, "adapt.kind=block", "output_dir=block"],
+}
 REPORTS = {
     "report.json": [*_MEASURE, "task=evaluate"],
+    "sets/report.json": [*_MEASURE, "task=evaluate", "data.test=[text,records.csv]", "output_dir=reports/sets"],
+    "scored/report.json": [*_CORPUS, "task=score", "input=corpus/text.de", "output_dir=reports/scored"],
+    "speech/report.json": [
+        *("task=evaluate", "verifier.path=whisper", "drafter.path=whisper", "evaluation.systems=[specdec]"),
+        *("data.root=.", "data.test=recordings", "data.source=audio", "data.target=text", "evaluation.metric=wer"),
+        *("decoding.max_new_tokens=6", "transcribe.temperature=0", "output_dir=reports/speech"),
+    ],
     "tune.json": [*_MEASURE, "task=tune", "tuning.betas=[2]", "tuning.taus=[1]", "tuning.block_sizes=[2]"],
     **{
         f"{kind}.json": [
@@ -61,15 +94,42 @@ REPORTS = {
         for kind in ("tradeoff", "batching", "memory", "agreement")
     },
 }
-GENERATE = [*_PAIR, "task=generate", "input=corpus/text.en", "output=generated/text.de", "decoding.batch_size=2"]
-DRAFTERS = ("drafter", "adapted", "heads")
+_GENERATE = [*_PAIR, "task=generate", "decoding.batch_size=2"]
+GENERATE = {
+    "text.de": [*_GENERATE, "input=corpus/text.en", "output=generated/text.de"],
+    **{
+        name: [*_GENERATE, f"input=corpus/{name}", f"output=generated/{name}", "output_field=ours"]
+        for name in ("records.jsonl", "records.csv")
+    },
+}
+DRAFTERS = ("drafter", "cached", "adapted", "block", "heads")
 DOWNLOAD = {"url": "https://example.org/train.en.gz", "version": '"etag"'}
 
 _KEPT = (
     *("corpus/*", "*/model/*", "reports/*.json", "generated/*", "sweep/0/job.json", "cache/*/*", "expected.json"),
     *(f"{name}/{file}" for name in TRAINING for file in ("recipe.json", "last.ckpt")),
-    *("verifier/samples.json", "verifier/wandb/run.json", "adapted/states/*"),
+    *("verifier/samples.json", "verifier/wandb/run.json", "cache/*.contents"),
+    *(f"reports/{name}" for name in REPORTS),
+    *(f"{name}/states/**/*.*" for name in ("adapted", "block")),
 )
+
+
+def sets_with(name):
+    """The sets that must have this file or folder."""
+    first = next((release for start, release in _ADDED.items() if name.startswith(start)), SETS[0].name)
+    return SETS[[folder.name for folder in SETS].index(first) :]
+
+
+def each(argument, items, name=str, sets=slice(None)):
+    """Run a test on each item, in each set that has the file `name(item)`."""
+    cases = [(folder, item) for item in items for folder in sets_with(name(item))[sets]]
+    ids = [f"{folder.name}-{name(item)}" for folder, item in cases]
+    return pytest.mark.parametrize(("stored", argument), cases, indirect=["stored"], ids=ids)
+
+
+def training(stored, name):
+    """The command that began this run."""
+    return (_FIRST_TRAINING if stored.name == SETS[0].name else TRAINING)[name]
 
 
 def unpack(stored, folder):
@@ -89,11 +149,19 @@ def decoded(folder, drafter=None, verifier="verifier"):
     return [[result.text, result.token_ids, result.rounds, result.accepted] for result in results]
 
 
+def speech(folder):
+    """What the evaluation on recordings reads. These are not specdec's formats, so no set keeps them."""
+    whispers.save(whispers.model(), folder / "whisper")
+    whispers.write_wav(folder / "recordings/one.wav", whispers.sound(1))
+    (folder / "recordings/manifest.jsonl").write_text('{"audio": "one.wav", "text": "one"}\n')
+
+
 def make(stored):
     with tempfile.TemporaryDirectory() as name, chdir(name), patch.dict(os.environ, SPECDEC_CACHE=f"{name}/scratch"):
         here = Path()
         _corpus(here / "corpus")
         _models(here)
+        speech(here)
         _results(here)
         _cache(here)
         expected = {name: decoded(here, name) for name in DRAFTERS}
@@ -110,6 +178,9 @@ def _corpus(folder):
     sentences = [words for size in (2, 3) for words in itertools.permutations(WORDS, size)]
     (folder / "text.en").write_text("".join(f"{' '.join(words)}\n" for words in sentences))
     (folder / "text.de").write_text("".join(f"{' '.join(map(WORDS.get, words))}\n" for words in sentences))
+    rows = [(n, " ".join(words), " ".join(map(WORDS.get, words))) for n, words in enumerate(sentences[:5])]
+    (folder / "records.csv").write_text("id,en,de\n" + "".join(f"{n},{en},{de}\n" for n, en, de in rows))
+    (folder / "records.jsonl").write_text("".join(json.dumps({"id": n, "en": en}) + "\n" for n, en, _ in rows))
     (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in (*WORDS, *WORDS.values())))
 
 
@@ -117,25 +188,33 @@ def _models(here):
     save, read_shard = SafeCheckpointIO.save_checkpoint, distill.read_shard
 
     def all_but_the_last(io, checkpoint, *arguments, **options):
+        if checkpoint.get("hyper_parameters", {}).get("verifier"):  # an absolute path would hold nowhere else
+            checkpoint["hyper_parameters"]["verifier"] = "verifier/model"
         if checkpoint["global_step"] < 400:
             save(io, checkpoint, *arguments, **options)
 
     def kept_too(file):
-        (here / "cache/distilled").mkdir(parents=True)
+        (here / "cache/distilled").mkdir(parents=True, exist_ok=True)
         return read_shard(shutil.copyfile(file, here / "cache/distilled" / file.name))
 
     with patch.object(SafeCheckpointIO, "save_checkpoint", all_but_the_last):
         run(here, *TRAINING["verifier"], "logger=wandb", "logger.offline=true")
         with patch.object(distill, "read_shard", kept_too):
             run(here, *TRAINING["drafter"])
-        run(here, *TRAINING["adapted"])
+        for name in ("cached", "adapted", "block"):
+            run(here, *TRAINING[name])
     run(here, *TRAINING["adapted"], "adapt.kind=heads", "output_dir=heads")
+
+    verifier = read_folder(here / "verifier/model")
+    shape = vars(verifier.network.architecture) | {"source_vocab_size": 14, "padding_token": 1}
+    rare, dictionary = new_network(shape, shape["vocab_size"], seed=0), here.glob("verifier/model/dict*")
+    write_folder(here / "rare/model", rare, verifier.generation, dictionary, {})
 
 
 def _results(here):
     for command in REPORTS.values():
         run(here, *command)
-    run(here, "-m", *REPORTS["report.json"], "decoding.block_size=2", "output_dir=sweep")
+    run(here, "-m", *REPORTS["report.json"], "decoding.block_size=2", "objective=strict/bleu", "output_dir=sweep")
     append = ResumableOutput.append
 
     def once(output, text):
@@ -143,7 +222,8 @@ def _results(here):
         raise KeyboardInterrupt
 
     with patch.object(generate, "_BATCHES_A_WINDOW", 1), patch.object(ResumableOutput, "append", once):
-        refusal(here, *GENERATE)
+        for command in GENERATE.values():
+            refusal(here, *command)
 
 
 def _cache(here):
@@ -153,7 +233,9 @@ def _cache(here):
     with patch.object(sentencepiece.SentencePieceTrainer, "train", plainly):
         tokenizer = prepared.joint_vocabulary(split, 40)
     shutil.copytree(tokenizer.file.parent, here / "cache/vocabulary")
-    shutil.copytree(prepared.prepare(split, tokenizer, 16).folder, here / "cache/prepared")
+    pairs = prepared.prepare(split, tokenizer, 16).folder
+    shutil.copytree(pairs, here / "cache/prepared")
+    shutil.copyfile(pairs.with_suffix(".contents"), here / "cache/prepared.contents")
     write_record(here / "cache/hub/model.json", {"files": ["config.json"]}, hub.FORMAT_VERSION)
     write_record(here / "cache/corpora/train.en.gz.part.json", DOWNLOAD, download.FORMAT_VERSION)
 

@@ -5,10 +5,11 @@ import pytest
 from specdec.errors import SpecDecError
 from tests.damage import TRIALS, cut_off, damaged, garbled
 from tests.promises.readers import SAMPLES, checkpoint
+from tests.promises.samples import each
 
 
 @pytest.mark.parametrize("damage", [cut_off, garbled])
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.record)
+@each("sample", SAMPLES, lambda sample: sample.record, sets=slice(1))  # one reader serves every set
 def test_damage_is_refused_or_changes_nothing(stored, sample, damage):
     record = stored / sample.record
     right, refused = sample.read(record), 0

@@ -8,18 +8,24 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 
+import specdec
 from specdec.data import download
 from specdec.data.prepared import Prepared, read_vocabulary
 from specdec.data.states import StateStore
 from specdec.errors import SpecDecError
 from specdec.evaluation.page import render
 from specdec.evaluation.report import FORMAT_VERSION
+from specdec.models.io.folder import read_folder
+from specdec.models.io.locating import locate
+from specdec.storage.cache import is_whole
 from specdec.storage.records import read_record
 from specdec.sweeps.jobs import Sweep
 from specdec.tasks.distill import read_shard
+from specdec.training import DrafterModule
 from tests.commands import read
 from tests.promises import samples
 from tests.promises.readers import SAMPLES
+from tests.promises.samples import each
 from tests.runs import ROOT, checkpoint, logged, refusal, run
 
 
@@ -34,7 +40,7 @@ def test_every_format_has_a_sample_of_its_present_version(tmp_path):
         assert content["format_version"] == sample.owner.FORMAT_VERSION, sample.record
 
 
-@pytest.mark.parametrize("sample", SAMPLES, ids=lambda sample: sample.record)
+@each("sample", SAMPLES, lambda sample: sample.record)
 def test_a_sample_opens_and_a_newer_version_of_it_is_refused(stored, sample):
     file, newer = stored / sample.record, {"format_version": sample.owner.FORMAT_VERSION + 1}
     assert sample.read(file)
@@ -47,17 +53,17 @@ def test_a_sample_opens_and_a_newer_version_of_it_is_refused(stored, sample):
 
 
 def test_models_write_and_draft_what_they_did(stored, kernels):
-    now = {name: samples.decoded(stored, name) for name in samples.DRAFTERS}
+    now = {name: samples.decoded(stored, name) for name in samples.DRAFTERS if (stored / name).exists()}
     now |= {name: samples.decoded(stored, verifier=name) for name in ("verifier", "sentencepiece")}
     assert now == read(stored / "expected.json")
 
 
-@pytest.mark.parametrize("name", samples.TRAINING)
+@each("name", samples.TRAINING)
 def test_training_resumes_and_ends_where_it_did(stored, name):
     file = stored / name / "model/model.safetensors"
     expected, before = file.read_bytes(), checkpoint(stored / name)["state_dict"]
     shutil.rmtree(file.parent)
-    run(stored, *samples.TRAINING[name], "trainer.log_every_n_steps=1", "trainer.accelerator=cpu")
+    run(stored, *samples.training(stored, name), "trainer.log_every_n_steps=1", "trainer.accelerator=cpu")
     assert list(logged(stored / name, "train/loss")) == [398, 399]
 
     ours, theirs = load_file(file), load(expected)
@@ -68,16 +74,60 @@ def test_training_resumes_and_ends_where_it_did(stored, name):
     assert errors < 0.1 * moves  # Muon rounds differently on processors that have bfloat16
 
 
+@pytest.mark.parametrize("stored", samples.SETS[:1], indirect=True, ids=lambda folder: folder.name)
+def test_an_adapt_run_of_the_first_release_keeps_its_optimiser_however_often_it_goes_on(stored):
+    def moments():
+        [optimiser] = checkpoint(stored / "adapted")["optimizer_states"]
+        return [sorted(state) for state in optimiser["state"].values()]
+
+    before, command = moments(), samples.training(stored, "adapted")
+    for updates in (402, 404):
+        run(stored, *command, f"trainer.max_steps={updates}")
+        assert checkpoint(stored / "adapted")["global_step"] == updates and moments() == before
+    recipe = read(stored / "adapted/model/config.json")["provenance"]["recipe"]
+    assert [recipe[key] for key in ("adapt.optimiser", "optimisation.learning_rate")] == ["muon", 3e-3]
+    assert StateStore(stored / "adapted/states/held_out", width=8).summary.examples
+    assert "adapt.layers was 1, is 2" in refusal(stored, *command, "trainer.max_steps=404", "adapt.layers=2")
+
+
+@each("name", samples.TRAINING, lambda name: f"{name}/last.ckpt", sets=slice(-1, None))
+def test_a_checkpoint_is_a_model_with_nothing_beside_it(stored, name):
+    shutil.rmtree(stored / name / "model")
+    file, state = stored / name / "last.ckpt", checkpoint(stored / name)["state_dict"]
+    weights = load_file(locate(file) / "model.safetensors")
+    assert weights and all(weight.equal(state[f"network.{key}"]) for key, weight in weights.items())
+    decoder = specdec.load(file) if name == "verifier" else specdec.load(stored / "verifier/model", file)
+    [[text, *_], *_] = read(stored / "expected.json")["verifier"]
+    assert decoder.generate(samples.SOURCES[:1], max_new_tokens=6)[0].text == text
+
+
+@each("name", ["cached"])
+def test_a_module_is_made_again_from_its_checkpoint(stored, name, monkeypatch):
+    monkeypatch.chdir(stored)
+    module = DrafterModule.load_from_checkpoint(f"{name}/last.ckpt")
+    shape = module.network.architecture
+    assert shape.cached_prefix and shape.frozen_encoder and module.counts.sum() > 0
+
+
+@each("name", ["rare"])
+def test_a_model_keeps_the_fields_that_are_stored_only_if_set(stored, name):
+    shape = read_folder(stored / name / "model").network.architecture
+    assert (shape.source_vocab_size, shape.padding_token) == (14, 1)
+
+
 def test_a_stored_recipe_still_guards_its_run(stored):
-    assert "seed was 0, is 1" in refusal(stored, *samples.TRAINING["verifier"], "seed=1")
+    assert "seed was 0, is 1" in refusal(stored, *samples.training(stored, "verifier"), "seed=1")
 
 
-def test_an_unfinished_output_goes_on(stored, capsys):
-    partial = (stored / "generated/text.de.partial").read_text()
-    run(stored, *samples.GENERATE)
-    assert "Going on after line 2" in capsys.readouterr().err
-    whole = (stored / "generated/text.de").read_text()
-    assert whole.startswith(partial) and whole.count("\n") == (stored / "corpus/text.en").read_text().count("\n")
+@each("name", samples.GENERATE, lambda name: f"generated/{name}")
+def test_an_unfinished_output_goes_on(stored, name, capsys):
+    partial = (stored / f"generated/{name}.partial").read_text()
+    run(stored, *samples.GENERATE[name])
+    assert f"Going on after line {len(partial.splitlines())}" in capsys.readouterr().err
+    whole = (stored / "generated" / name).read_text()
+    assert whole.startswith(partial) and whole.count("\n") == (stored / "corpus" / name).read_text().count("\n")
+    run(stored, *samples.GENERATE[name], "output=unbroken")
+    assert whole == (stored / "unbroken").read_text()
 
 
 def test_prepared_data_holds_its_corpus(stored):
@@ -88,11 +138,21 @@ def test_prepared_data_holds_its_corpus(stored):
     assert len(read_shard(stored / "cache/distilled/0.json")) == len(pairs)
 
 
-def test_stored_states_score_their_own_tokens_best(stored):
-    batch = next(StateStore(stored / "adapted/states", width=8).batches(1000, seed=0))
+@each("name", ["cache/prepared.contents"])
+def test_a_folder_of_the_cache_is_held_against_its_list(stored, name):
+    folder = (stored / name).with_suffix("")
+    assert is_whole(folder)
+    (folder / "source.ids").write_bytes((folder / "source.ids").read_bytes()[::-1])
+    assert not is_whole(folder)
+
+
+@each("name", ["adapted/states", "adapted/states/held_out"])
+def test_stored_states_score_their_own_tokens_best(stored, name):
+    least = 5 if name.endswith("held_out") else 100
+    batch = next(StateStore(stored / name, width=8).batches(1000, seed=0))
     scores = batch["states"] @ load_file(stored / "verifier/model/model.safetensors")["embedding"].T
     real = torch.arange(scores.shape[1]) < batch["lengths"][:, None]
-    assert real.sum() > 100 and torch.equal(scores.argmax(-1)[real], batch["tokens"][:, 1:][real])
+    assert real.sum() > least and torch.equal(scores.argmax(-1)[real], batch["tokens"][:, 1:][real])
 
 
 def shape(value, path=""):
@@ -103,11 +163,13 @@ def shape(value, path=""):
     return {path, *(key for name, item in pairs for key in shape(item, f"{path}/{name}"))}
 
 
-@pytest.mark.parametrize("name", samples.REPORTS)
+@each("name", samples.REPORTS, lambda name: f"reports/{name}")
 def test_a_new_report_has_every_key_of_a_stored_one(stored, name):
     file = stored / "reports" / name
-    before = {key for key in shape(read(file)) if not re.match("/versions/|/drafting/specdec/.*/", key)}
+    before = {key for key in shape(read(file)) if not re.search("/versions/|/drafting/specdec/.*/", key)}
     file.unlink()
+    if name.startswith("speech"):
+        samples.speech(stored)
     run(stored, *samples.REPORTS[name], "device=cpu")
     assert before <= shape(read(file))
 

@@ -55,6 +55,12 @@ class Int8Linear(nn.Module):
         return y if self.bias is None else y.add_(self.bias)
 
 
+def narrowest_format(values: Tensor) -> torch.dtype:
+    """A 16-bit format if it changes not one of these float32 values."""
+    exact = (dtype for dtype in (torch.bfloat16, torch.float16) if values.to(dtype).float().equal(values))
+    return next(exact, torch.float32)
+
+
 def pack(layer: nn.Linear, precision: str) -> nn.Module:
     weight, bias = lazy.read(layer.weight.detach()), None if layer.bias is None else layer.bias.detach()
     if precision == "int8":

@@ -92,9 +92,9 @@ def for_inference(network: N, device: torch.device, precision: str, kernels: str
         return graphed(network, cuda_capture(network.device)) if kernels == "graphs" else network
     native = kernels == "native"
     _replace_linears(network, _native(network, precision) if native else lambda _, layer: packed.pack(layer, precision))
-    embedding = network.embedding if native and isinstance(network, EncoderDecoder) else None
+    embedding = network.embedding if isinstance(network, EncoderDecoder) else None
     # A copy of what is left lets go of the checkpoint's file.
-    lazy.replace_weights(network, lambda weight: _narrowed(weight) if weight is embedding else lazy.copy(weight))
+    lazy.replace_weights(network, lambda one: _narrowed(one, native) if one is embedding else lazy.copy(one))
     if native:
         for name, stack in _stacks(network):
             network.add_module(name, NativeStack(stack))
@@ -158,9 +158,10 @@ def _replace_linears(network: nn.Module, pack: Callable[[str, nn.Linear], nn.Mod
         network.set_submodule(name, pack(name, cast(nn.Linear, network.get_submodule(name))))
 
 
-def _narrowed(table: Tensor) -> Tensor:
+def _narrowed(table: Tensor, native: bool) -> Tensor:
     """A copy of `table`, in 16 bits if all its blocks are exact in the same format."""
-    dtypes = {narrowest_format(block.float()) for block in lazy.blocks(table)}
+    narrowest = narrowest_format if native else packed.narrowest_format
+    dtypes = {narrowest(block.float()) for block in lazy.blocks(table)}
     return lazy.copy(table, dtypes.pop() if len(dtypes) == 1 else torch.float32)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 
 import specdec
+from specdec.models.backends.native import build
 from specdec.models.io.locating import locate
 from tests.commands import read
 from tests.manual.pages import README, ROOT, blocks
@@ -39,6 +40,8 @@ def shell(tmp_path):
     def run(*command, folder=tmp_path, status=0, **variables):
         path = [tmp_path] if INSTALLED else [tmp_path, ROOT]
         variables = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, path)), "MAKEFLAGS": "", **variables}
+        if INSTALLED:  # the wheel brings its kernels
+            variables["CC"] = str(tmp_path / "no-compiler")
         done = subprocess.run(command, cwd=folder, env=variables, input=SOURCE, capture_output=True, encoding="utf-8")
         assert done.returncode == status and "Warning" not in done.stderr, done.stderr
         return done.stdout + done.stderr * bool(status)
@@ -89,8 +92,17 @@ def test_a_function_of_ones_own_drafts(shell, tmp_path):
 
 
 @from_the_wheel
-def test_the_installed_command_runs_the_demo(shell, tmp_path, t5_base):
-    assert_demo(shell(*PROGRAM, "experiment=t5_ende"), tmp_path / "outputs/t5_ende")
+def test_the_installed_command_runs_the_demo_on_native_kernels_with_no_compiler(shell, tmp_path, t5_base):
+    assert_demo(shell(*PROGRAM, "experiment=t5_ende", "device=cpu"), tmp_path / "outputs/t5_ende")
+    assert read(tmp_path / "outputs/t5_ende/report.json")["hardware"]["kernels"] == "native"
+
+
+@from_the_wheel
+def test_what_needs_an_extra_names_it(shell):
+    assert "needs the extra 'serve'" in shell(*PROGRAM, "task=serve", "verifier.path=google-t5/t5-small", status=1)
+    assert "specdec[speech]" in shell(
+        *PROGRAM, "task=transcribe", "verifier.path=openai/whisper-tiny", "input=talk.mp3", status=1
+    )
 
 
 @from_the_wheel
@@ -104,6 +116,7 @@ def test_the_wheel_holds_all_the_package_and_no_more(shell):
     listed = shell(PYTHON, "-c", "from importlib.metadata import files; print(*files('specdec'), sep='\\n')").split()
     wanted = {file.relative_to(ROOT).as_posix() for file in (ROOT / "specdec").rglob("*.*")}
     wanted |= {f"specdec/{file.relative_to(ROOT).as_posix()}" for file in (ROOT / "conf").rglob("*.yaml")}
+    wanted |= {f"specdec/models/backends/native/{build.file_name(name)}" for name in build.builds()}
     ours, theirs = ({name for name in names if "__pycache__" not in name} for names in (wanted, listed))
     assert "specdec/py.typed" in ours and ours == {name for name in theirs if not re.match(r"\.\./|.*dist-info", name)}
     assert f"specdec-{specdec.__version__}.dist-info/licenses/LICENSE" in listed

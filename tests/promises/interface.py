@@ -8,6 +8,7 @@ from operator import attrgetter
 from unittest.mock import Mock
 
 import hydra
+import torch
 from omegaconf import OmegaConf
 
 import specdec
@@ -22,7 +23,7 @@ from specdec.decoding.settings import Settings
 from specdec.evaluation.analyses import ANALYSES
 from specdec.evaluation.systems import SYSTEMS
 from specdec.models.huggingface import FAMILIES
-from specdec.models.tuning import KERNELS, PRECISIONS
+from specdec.models.tuning import KERNELS, PRECISIONS, choose_precision
 from specdec.tasks.dispatch import TASKS
 from specdec.training.module import Seq2SeqModule
 from tests.runs import ROOT
@@ -58,6 +59,9 @@ def lines():
     choices = {"task": TASKS, "precision": PRECISIONS, "kernels": KERNELS, "family": FAMILIES}
     for kind, names in (choices | {"system": SYSTEMS, "analysis": ANALYSES}).items():
         yield from (f"{kind} {name}" for name in names)
+    for name in ("auto", "int4"):
+        choose_precision(name, "native", torch.device("cpu"), for_drafter=True)
+        yield f"drafter_precision {name}"
 
     yield from (f"key {key}" for key in dict.fromkeys(key for logger in ("csv", "wandb") for key in _keys(logger)))
     files = sorted(file.relative_to(CONF) for file in CONF.glob("*/**/*.yaml"))

@@ -19,6 +19,7 @@ def program(*arguments, **options):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("typed", "advice"),
     [
@@ -79,6 +80,7 @@ def test_help_has_a_line_for_each_task_and_experiment_and_imports_nothing_slow()
     assert "specdec.cli" in imported and not imported & {"torch", "lightning", "wandb", "matplotlib", "transformers"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Übersetzung (neu) [2]", "a, b", "it's", 'say "x"', "k=v #1", "日本語 {x}", "a\\b"])
 def test_paths_work_as_typed(name, capsys, tmp_path):
     folder = shutil.copytree(pair(), tmp_path / name)
@@ -87,6 +89,7 @@ def test_paths_work_as_typed(name, capsys, tmp_path):
     assert (folder / f"{name}.txt").read_bytes() == (folder / "test.tgt").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_locale_that_has_only_ascii_loses_no_result(tmp_path):
     narrow = {**os.environ, "LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     assert "Experiments" in program(RUN, "--help", env=narrow).stdout
@@ -123,6 +126,7 @@ def test_words_and_lists_of_words_arrive_as_typed(capsys):
     assert (ids.decoding.target_prefix, ids.decoding.bad_words) == ([5], [[6]])
 
 
+@pytest.mark.slow
 def test_results_go_to_standard_output_and_logs_to_standard_error(capsys, tmp_path):
     stdout, stderr, _ = succeed(capsys, *on_pair(tmp_path), "task=generate", f"input={pair()}/test.src")
     assert stdout == (pair() / "test.tgt").read_text(encoding="utf-8") and "Loaded" in stderr
@@ -131,6 +135,7 @@ def test_results_go_to_standard_output_and_logs_to_standard_error(capsys, tmp_pa
     assert "Loaded" in stderr and "SpecDec strict" not in stderr
 
 
+@pytest.mark.slow
 def test_dropping_the_drafter_drops_the_experiments_block_size_but_not_a_typed_one(capsys, tmp_path):
     arguments = [*on_pair(tmp_path), "drafter.path=none"]
     generate = [*arguments, "task=generate", f"input={pair()}/test.src"]
@@ -155,6 +160,7 @@ def test_a_typed_seed_repeats_a_sample(capsys, tmp_path):
     assert first == again != other
 
 
+@pytest.mark.slow
 def test_keys_that_the_task_does_not_use_are_named(capsys, tmp_path):
     stderr = succeed(capsys, *on_pair(tmp_path), "output=o.txt", "tuning.budget=1", "trainer.devices=1").stderr
     assert "task=evaluate makes no use of output, tuning.budget.\n" in stderr
@@ -163,6 +169,7 @@ def test_keys_that_the_task_does_not_use_are_named(capsys, tmp_path):
     assert "tau has no effect" in succeed(capsys, *generate, "decoding.tau=2").stderr
 
 
+@pytest.mark.slow
 def test_the_drafter_alone_writes_though_drafting_is_off(capsys, tmp_path):
     succeed(capsys, *on_pair(tmp_path), "decoding.block_size=0")
     assert read(tmp_path / "report.json")["systems"]["drafter_only"]["tokens_per_round"] > 1

@@ -215,6 +215,7 @@ except KeyboardInterrupt:
 """
 
 
+@pytest.mark.slow
 def test_neither_a_fork_nor_ctrl_c_nor_the_exit_hangs_and_no_framework_is_imported():
     command = [sys.executable, "-W", "ignore", "-c", PROGRAM, commands.pair() / "verifier"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:

@@ -151,6 +151,7 @@ def test_a_stream_joins_to_what_generate_returns(decoder, settings):
         assert len(pieces) > 1 or "num_beams" in settings
 
 
+@pytest.mark.slow
 def test_a_stream_never_yields_half_a_character():
     decoder = specdec.load("distilbert/distilgpt2")
     text = " 橋は月曜日 🌉 isn't open , café ."
@@ -216,6 +217,7 @@ def test_copying_can_be_added_to_a_drafter(decoder):
     assert ids(combined, block_size=4) == ids(decoder)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "drafter"), [("google-t5/t5-small", "copy"), ("google/flan-t5-small", "google-t5/t5-small")]
 )

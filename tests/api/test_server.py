@@ -276,6 +276,7 @@ def test_the_metrics_count_tokens_a_round(decoder, sources):
         assert metric(client, "specdec_requests_total", path="/v1/completions", status="200") == 2
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback_and_sigterm_finishes_what_is_in_flight(decoder, sources, tmp_path):
     # Its logits processor holds the third round until the test has seen the server stop listening.
     (tmp_path / "held.py").write_text(
@@ -314,6 +315,7 @@ def test_the_command_serves_on_loopback_and_sigterm_finishes_what_is_in_flight(d
     assert text == decoder.generate(sources[:1], **DEFAULTS)[0].text
 
 
+@pytest.mark.slow
 def test_what_stops_the_server_from_starting_is_named(capsys, monkeypatch):
     def refusal(*arguments):
         return commands.run(capsys, "task=serve", f"verifier.path={commands.pair() / 'verifier'}", *arguments).error

@@ -12,6 +12,8 @@ import pytest
 from benchmarks.processes import Described, Recipe, take_turns_apart
 from specdec.errors import SpecDecError
 
+pytestmark = pytest.mark.slow
+
 
 def recipe(function, **given):
     return Recipe(partial(Described, function, "a stand-in"), **given)

@@ -13,6 +13,8 @@ from specdec.errors import SpecDecError
 from tests.forks import started
 from tests.runs import LOOPBACK, ended
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def _loopback(monkeypatch):

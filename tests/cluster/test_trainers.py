@@ -11,6 +11,8 @@ from specdec.config import Config
 from tests.forks import free_port, started
 from tests.runs import ended
 
+pytestmark = pytest.mark.slow
+
 
 class Census(lightning.LightningModule):
     """Asks the ranks of its Trainer who they are."""

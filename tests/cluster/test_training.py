@@ -20,6 +20,8 @@ from tests.runs import (
     run,
 )
 
+pytestmark = pytest.mark.slow
+
 RUN = str(ROOT / "run.py")
 # Nine validation examples do not divide between two ranks.
 LONGER = (*DRAFTER, "trainer.max_steps=7", "data.limit=9")

@@ -56,6 +56,7 @@ def test_rows_end_with_eos_at_their_lengths_and_are_padded_after(corpus):
             assert row[length - 1 :] == [EOS] + [PAD] * (len(row) - length)
 
 
+@pytest.mark.slow
 def test_under_a_tenth_of_real_batches_is_padding(shared):
     split = find_split(shared / "multi30k/train", "en", "de")
     corpus = prepare(split, joint_vocabulary(split, 3000), 256)

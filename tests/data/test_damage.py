@@ -10,6 +10,8 @@ from tests.damage import cut_off, damaged, garbled
 from tests.data import writers
 from tests.data.writers import FORMATS, PAIRS, files_in, read
 
+pytestmark = pytest.mark.slow
+
 
 def outcomes(folder, damage):
     """What is read, where anything is, each time that one of the files in `folder` is damaged."""

@@ -98,6 +98,7 @@ def test_wrong_files_are_refused(tmp_path, files, message):
         SubwordTokenizer(*written(tmp_path, **files))
 
 
+@pytest.mark.slow
 def test_garbled_files_raise_no_other_error(tmp_path):
     chance, accepted = random.Random(0), 0
     for _ in range(300):

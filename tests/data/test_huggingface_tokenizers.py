@@ -55,6 +55,7 @@ def save_tiny(kind, folder, **options):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", REAL)
 def test_real_tokenizers_match(name):
     file = try_to_load_from_cache(name, "tokenizer.json")

@@ -264,6 +264,7 @@ def choice_of_data(experiment):
     return tuple(re.findall(r".*\b(?:train|valid|test|sources?|target|toy):.*|.*/data:.*", text))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("experiment", {choice_of_data(name): name for name in options([CONF], "experiment")}.values())
 def test_every_split_of_every_experiment_can_be_had_with_no_data_root(experiment):
     with hydra.initialize_config_dir(str(CONF), version_base="1.3"):

@@ -56,6 +56,7 @@ def test_copying_takes_the_round_from_a_model_only_on_a_long_match(output, copie
     assert block == ([10, 11, 12, 13] if copies else [33] * 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("size", [2, 8])
 def test_a_request_may_copy_while_the_models_sampled_block_ends_early(on_device, size):

@@ -86,6 +86,7 @@ def shuffle_through(engine, seed, step=None):
     return [pair for pair in pairs if pair[0] not in aborted]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
 def test_each_request_gets_what_it_would_alone_beside_a_hostile_drafter(seed, kernels):
     for request, alone in shuffle_through(engine_with("hostile", kernels), seed):
@@ -98,6 +99,7 @@ def test_each_request_gets_what_it_would_alone_beside_any_drafter(kind):
         assert_same(request, alone)
 
 
+@pytest.mark.slow
 def test_prompts_of_any_length_join_a_running_batch(kernels):
     for request, alone in shuffle_through(engine_with("hostile", kernels, encoder_layers=0), 5):
         assert_same(request, alone)

@@ -39,6 +39,7 @@ def random_drafter(generator, kernels, sources, expected, oracle):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_any_drafter_gives_the_greedy_output_at_any_block_and_batch_size(seed, kernels):
     generator = random.Random(seed)

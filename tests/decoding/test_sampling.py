@@ -76,6 +76,7 @@ def p_value(requests, exact):
     return float(torch.special.gammaincc(torch.tensor((len(cells) - 1) / 2), torch.tensor(statistic / 2)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shaping", [{}, SHAPED])
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_samples_follow_the_verifier_with_a_drafter_that_mostly_disagrees(name, shaping):
@@ -85,17 +86,20 @@ def test_samples_follow_the_verifier_with_a_drafter_that_mostly_disagrees(name, 
         assert 0 < sum(request.accepted for request in requests) < 0.5 * sum(request.drafted for request in requests)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["autoregressive", "combined"])
 def test_samples_follow_the_verifier_when_drafts_stay_on_the_device(name):
     assert p_value(sample(DRAFTERS[name](), on_device=True), exact_distribution({})) > 0.001
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["autoregressive", "copy"])
 def test_that_test_fails_when_the_correction_is_broken(name, monkeypatch):
     monkeypatch.setattr(RejectionSampling, "correction", lambda self, p, q: p)
     assert p_value(sample(DRAFTERS[name]()), exact_distribution({})) < 1e-9
 
 
+@pytest.mark.slow
 def test_lenience_keeps_more_and_bounds_how_much_likelier_a_token_gets():
     exact, lenient = (sample(DRAFTERS["autoregressive"](), lenience=value, block_size=1) for value in (1.0, 0.5))
     assert sum(request.accepted for request in lenient) > 1.1 * sum(request.accepted for request in exact)
@@ -104,6 +108,7 @@ def test_lenience_keeps_more_and_bounds_how_much_likelier_a_token_gets():
         assert first[token] <= SAMPLES * p / 0.5 + 4 * math.sqrt(SAMPLES * p / 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", DRAFTERS)
 def test_a_seed_gives_the_same_outputs_at_any_batch_size(name):
     engine, sources = tiny.engine(verifier(), DRAFTERS[name]()), tiny.sources(12, vocab=VOCAB)

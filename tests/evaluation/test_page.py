@@ -6,6 +6,8 @@ import pytest
 
 from tests.commands import on_pair, pair, read, succeed
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<script>document.title='run'</script> <img src=x onerror=\"document.title='run'\"> {{ 7 * 7 }} &amp; </dl>"
 _QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 

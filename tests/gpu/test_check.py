@@ -20,6 +20,8 @@ from benchmarks.gpu_check.parts import PARTS
 from benchmarks.gpu_check.rounds import TARGET
 from specdec.decoding.runner import ModelRunner
 
+pytestmark = pytest.mark.slow
+
 OFFLINE = """
 import os, socket, sys
 def refuse(event, arguments):

@@ -60,6 +60,7 @@ def assert_same_rounds(static, ordinary, sources, **settings):
         assert one.logprobs == (other.logprobs and pytest.approx(other.logprobs, abs=1e-4))
 
 
+@pytest.mark.slow
 @each_case
 def test_a_static_round_equals_the_ordinary_one(kind, settings):
     verifier = tiny.network(**SHAPES["t5" if "beta" in settings else "sinusoidal"])
@@ -98,6 +99,7 @@ def test_requests_that_no_one_graph_holds_run_eagerly_beside_those_that_do():
     assert outputs[0] == outputs[1] and static.round._table
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "settings"), [("none", BEAMS), *((kind, {}) for kind in tiny.DRAFTERS), ("spec", RULES["relaxed"])]
 )
@@ -148,6 +150,7 @@ def _listed(value):
     return value if isinstance(value, list | tuple) else [value]
 
 
+@pytest.mark.slow
 @each_case
 @pytest.mark.parametrize("make", [static_engine, engine_for])
 def test_a_round_reads_from_the_device_once(kind, settings, make):
@@ -172,6 +175,7 @@ def test_that_count_sees_every_kind_of_read():
         assert reads.count
 
 
+@pytest.mark.slow
 @each_case
 def test_a_round_traces_as_one_graph(kind, settings, monkeypatch):
     engine, run, rounds = static_engine(tiny.network(decoder_layers=1, **SHAPES["t5"]), kind), Graphs.run, []
@@ -283,6 +287,7 @@ def test_a_round_leaves_the_programs_matmul_precision_as_it_was(level):
         torch.set_float32_matmul_precision("highest")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("kind", tiny.DRAFTERS)
 def test_decoding_makes_no_tensor_on_the_default_device(kind, on_device):

@@ -100,6 +100,7 @@ def test_the_check_sees_every_kind_of_wait(read):
     assert waits.count == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "an_update"), [("verifier", 1), ("spec", 1), ("autoregressive", 0), ("block", 0), ("heads", 0)]
 )

@@ -18,6 +18,8 @@ from specdec.models.io.locating import locate
 from tests.commands import read
 from tests.manual.pages import README, ROOT, blocks
 
+pytestmark = pytest.mark.slow
+
 INSTALLED = os.environ.get("SPECDEC_INSTALLED")
 PYTHON = Path(INSTALLED, "bin", "python") if INSTALLED else Path(sys.executable)
 PROGRAM = [PYTHON.with_name("specdec")] if INSTALLED else [PYTHON, ROOT / "run.py"]

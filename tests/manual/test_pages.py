@@ -45,6 +45,7 @@ def commands():
         yield from re.findall(r"run\.py (.*)", lines)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", list(commands()))
 def test_a_command_names_only_keys_that_exist(command, capsys):
     words = [word for word in shlex.split(command, comments=True) if "=" in word and "NAME" not in command]

@@ -15,6 +15,8 @@ from tests import commands
 from tests.manual.pages import ROOT, blocks
 from tests.speech import whispers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("number", [0, 1], ids=["transformers", "CTranslate2"])
 def test_an_example_prints_what_it_says(number, capsys):

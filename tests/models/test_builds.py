@@ -11,7 +11,10 @@ import torch
 from specdec.models.backends.native import build
 
 EMULATED = Path(__file__).with_name("emulated")
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulators are set up for x86")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the emulators are set up for x86"),
+]
 
 
 def results(folder, compiler, flags, emulator=()):

@@ -58,6 +58,7 @@ def random_model(family, chance):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", OPTIONS)
 def test_a_random_config_decodes_as_in_transformers(tmp_path, family):
     for seed in range(TRIALS // 10):

@@ -68,6 +68,7 @@ def test_greedy_output_is_the_originals(release, expected, kernels):
     assert outputs[0].text.startswith("Ein Mann mit einem") and not any("@@" in out.text for out in outputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", range(3))
 def test_every_round_is_the_originals(release, expected, setting):
     decoder, runs = load_pair(release), [line["specdec"][setting] for line in expected]
@@ -86,6 +87,7 @@ def test_beam_search_is_the_originals(release, expected):
     assert [out.token_ids for out in outputs] == [[*line["beam5_ids"], 2] for line in expected]
 
 
+@pytest.mark.slow
 def test_a_pair_becomes_folders_that_decode_alike(release, expected, tmp_path):
     for role in ("verifier", "drafter"):
         checkpoint, tokenizer = read_model(release / f"{role}.pt")
@@ -111,6 +113,7 @@ def test_a_drafter_needs_no_dictionary_of_its_own(release, tmp_path):
     assert out.accepted
 
 
+@pytest.mark.slow
 def test_loading_imports_no_framework(release):
     program = f"""import sys, specdec
 specdec.load({str(release / "verifier.pt")!r}, {str(release / "drafter.pt")!r}).generate(["A dog."])

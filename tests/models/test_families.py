@@ -40,6 +40,7 @@ def assert_same_ids(decoder, model, sources, **settings):
     return ours
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @torch.no_grad()
 def test_logits_of_a_padded_batch_match(tmp_path, family, kernels):
@@ -86,6 +87,7 @@ def test_beam_search_matches_on_all_kernels(tmp_path, kernels):
     assert_same_ids(specdec.load(tmp_path), model, tiny.sources(5), max_new_tokens=12, num_beams=3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_beams", [1, 3])
 @pytest.mark.parametrize(
     "generation",

@@ -31,6 +31,7 @@ def ours(decoder, prompts=PROMPTS, **settings):
     return [result.token_ids for result in decoder.generate(prompts, **settings)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{}, {"no_repeat_ngram_size": 2, "repetition_penalty": 1.4, "min_new_tokens": 5}, {"num_beams": 3}]
 )
@@ -75,6 +76,7 @@ def test_a_drafter_with_an_encoder_is_refused(tmp_path):
         specdec.load(tmp_path / "gpt2", tmp_path / "t5")
 
 
+@pytest.mark.slow
 def test_real_weights_write_what_transformers_does():
     decoder = specdec.load("distilbert/distilgpt2", "copy", device="cpu")
     model = transformers.GPT2LMHeadModel.from_pretrained(locate("distilbert/distilgpt2"))

@@ -72,6 +72,7 @@ def by_transformers(folder, kind, **settings):
     return ids, tiny.huggingface_ids(model, ids, **settings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", CASES)
 @pytest.mark.parametrize("num_beams", [1, 2])
 def test_translation_matches(folders, kind, num_beams, caplog):

@@ -42,6 +42,7 @@ def model_of(family):
     return (tiny if family in tiny.FAMILIES else relatives).huggingface_model(family)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, *relatives.FAMILIES, "gpt2"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_a_sharded_model_has_the_same_weights_either_way(tmp_path, family, dtype):
@@ -121,6 +122,7 @@ print(memory("HWM") - before, memory("RSS") - before, *{"sympy", "huggingface_hu
 """
 
 
+@pytest.mark.slow
 @on_linux
 def test_loading_takes_little_more_memory_than_it_keeps_and_no_slow_import(tmp_path):
     sizes = {"encoder_layers": 6, "decoder_layers": 6, "encoder_ffn_dim": 512, "decoder_ffn_dim": 512}

@@ -69,6 +69,7 @@ def test_any_file_that_is_cut_off_or_missing_is_named(tmp_path, write):
     assert read_model(tmp_path / "model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("write", [ours, theirs])
 def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
     folder, refused = write(tmp_path / "model"), 0
@@ -90,6 +91,7 @@ def test_a_wrong_value_in_a_config_raises_no_other_error(tmp_path, write):
     assert refused > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin", "config.json", "generation_config.json"])
 @pytest.mark.parametrize("family", ["t5", "bart"])
 def test_a_garbled_huggingface_file_raises_no_other_error(tmp_path, family, name):

@@ -39,6 +39,7 @@ def adapter(folder, family="t5", added_tokens=0, **options):
     return tuned.eval()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [

@@ -7,6 +7,8 @@ from tests.damage import TRIALS, cut_off, damaged, garbled
 from tests.promises.readers import SAMPLES, checkpoint
 from tests.promises.samples import each
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("damage", [cut_off, garbled])
 @each("sample", SAMPLES, lambda sample: sample.record, sets=slice(1))  # one reader serves every set

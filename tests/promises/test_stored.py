@@ -58,6 +58,7 @@ def test_models_write_and_draft_what_they_did(stored, kernels):
     assert now == read(stored / "expected.json")
 
 
+@pytest.mark.slow
 @each("name", samples.TRAINING)
 def test_training_resumes_and_ends_where_it_did(stored, name):
     file = stored / name / "model/model.safetensors"
@@ -74,6 +75,7 @@ def test_training_resumes_and_ends_where_it_did(stored, name):
     assert errors < 0.1 * moves  # Muon rounds differently on processors that have bfloat16
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", samples.SETS[:1], indirect=True, ids=lambda folder: folder.name)
 def test_an_adapt_run_of_the_first_release_keeps_its_optimiser_however_often_it_goes_on(stored):
     def moments():
@@ -163,6 +165,7 @@ def shape(value, path=""):
     return {path, *(key for name, item in pairs for key in shape(item, f"{path}/{name}"))}
 
 
+@pytest.mark.slow
 @each("name", samples.REPORTS, lambda name: f"reports/{name}")
 def test_a_new_report_has_every_key_of_a_stored_one(stored, name):
     file = stored / "reports" / name

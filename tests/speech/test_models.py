@@ -33,6 +33,7 @@ def expected(model, samples, timed, **given):
     return ids[ids.index(whispers.START) + 1 :]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "drafter", "kernels"),
     [
@@ -112,6 +113,7 @@ def test_what_does_not_suit_is_refused(tmp_path, whisper, whisper_folder):
             call()
 
 
+@pytest.mark.slow
 def test_whisper_tiny_on_real_speech(shared):
     name, file = "openai/whisper-tiny", shared / "speech/fleurs/fleurs-de-005.ogg"
     decoder, model = (

@@ -9,6 +9,8 @@ from specdec.tasks.parts import inputs
 from tests.runs import refusal, run
 from tests.speech.whispers import sound, write_wav
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["a.WAV", "a.mp3", "talks/b [1].wav"]
 
 

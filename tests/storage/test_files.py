@@ -57,6 +57,7 @@ def assert_plain(done, message):
     assert "Traceback" not in done.stderr and "Exception" not in done.stderr
 
 
+@pytest.mark.slow
 def test_with_no_room_for_a_checkpoint_the_last_one_stays_and_training_goes_on_later(tmp_path):
     command, file = samples.TRAINING["verifier"], samples.unpack(samples.SETS[-1], tmp_path) / "verifier/last.ckpt"
     before = file.read_bytes()
@@ -66,6 +67,7 @@ def test_with_no_room_for_a_checkpoint_the_last_one_stays_and_training_goes_on_l
     assert checkpoint(file.parent)["global_step"] == 400
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
 @pytest.mark.parametrize("task", ["generate", "evaluate"])
 def test_results_that_go_to_a_full_disk_end_with_a_message(tmp_path, task):
@@ -74,6 +76,7 @@ def test_results_that_go_to_a_full_disk_end_with_a_message(tmp_path, task):
     assert_plain(done, "No space left on device")
 
 
+@pytest.mark.slow
 def test_a_sweeps_job_says_that_it_had_no_room(tmp_path):
     done = program(tmp_path, "-m", *on_pair(tmp_path), "seed=1", largest_file=20_000)
     assert f"Job 0 failed: Cannot write {tmp_path}/0/report.html" in done.stderr and "Traceback" not in done.stderr

@@ -10,6 +10,8 @@ from specdec.errors import SpecDecError
 from tests.commands import on_pair, pair, read, run, succeed
 from tests.sweeps.test_sweeps import table
 
+pytestmark = pytest.mark.slow
+
 OBJECTIVE = "valid/tokens_per_round"
 
 

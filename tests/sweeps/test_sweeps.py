@@ -16,6 +16,8 @@ from tests.commands import brief_training, on_pair, pair, read, run, succeed
 from tests.forks import started
 from tests.runs import assert_same_training, checkpoint, ended
 
+pytestmark = pytest.mark.slow
+
 SUBMITIT = ("hydra/launcher=submitit_local", "hydra.launcher.cpus_per_task=1")  # SLURM's launcher, without SLURM
 
 

@@ -15,6 +15,8 @@ from specdec.training import adapting
 from tests import commands
 from tests.models.test_gpt2 import gpt2
 
+pytestmark = pytest.mark.slow
+
 SMALL = [
     "adapt.width=32",
     "adapt.heads=4",

@@ -10,6 +10,8 @@ from specdec.evaluation.systems import System
 from specdec.tasks.parts import inputs
 from tests.commands import EXAMPLES, on_pair, pair, read, succeed
 
+pytestmark = pytest.mark.slow
+
 GRID = ["task=tune", "tuning.betas=[2,5]", "tuning.taus=[0,5]", "tuning.block_sizes=[1,4]", "tuning.baseline=greedy"]
 
 

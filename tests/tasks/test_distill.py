@@ -6,6 +6,8 @@ from specdec.tasks.parts import inputs
 from tests.forks import forked_children  # noqa: F401
 from tests.runs import DRAFTER, LEARNING, VERIFIER, refusal, run
 
+pytestmark = pytest.mark.slow
+
 DISTIL = (*DRAFTER, "task=distill", "distill.shard_size=30")  # seven shards
 
 

@@ -80,6 +80,7 @@ def test_outputs_and_counts_are_those_of_generate_in_the_order_of_the_input(caps
     assert figures["same_as_greedy"] == sum(same) / EXAMPLES < 1
 
 
+@pytest.mark.slow
 def test_several_test_sets_on_several_ranks_give_the_outputs_order_and_scores_of_one(capfd, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     sizes = {"all": EXAMPLES, "two": 2, "single": 1}  # the last two leave ranks with nothing

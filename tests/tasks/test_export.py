@@ -11,6 +11,8 @@ from specdec.training.verifier import VerifierModule
 from tests import tiny
 from tests.runs import VERIFIER, refusal, run
 
+pytestmark = pytest.mark.slow
+
 RUN = (*VERIFIER, "trainer.max_steps=5", "trainer.val_check_interval=1", "validation.keep_best=3", "output_dir=out")
 
 

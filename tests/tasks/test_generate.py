@@ -298,6 +298,7 @@ def test_a_trace_goes_to_standard_error(capsys, files, expected):
     assert ran.stdout == expected and LINES[0] in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_pipe_is_answered_line_by_line(expected):
     command = [sys.executable, "-c", "from specdec.cli import main; main()", *arguments()]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8") as process:

@@ -11,6 +11,8 @@ from specdec.training.module import Seq2SeqModule
 from tests.commands import read
 from tests.runs import assert_same_training, checkpoint, refusal, run
 
+pytestmark = pytest.mark.slow
+
 CORPORA = {  # the two sides, and the folder
     "wmt14_ende": ("en", "de", "wmt14-en-de"),
     "wmt14_deen": ("de", "en", "wmt14-en-de"),
@@ -82,7 +84,6 @@ def verifier_for(tmp_path_factory):
     return train
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("corpus", "score"), [("wmt14_ende", "bleu"), ("cnndm", "rouge1")])
 def test_a_recipe_runs_shrunk_and_offline(verifier_for, corpus, score):
     folder = verifier_for(corpus)
@@ -93,7 +94,6 @@ def test_a_recipe_runs_shrunk_and_offline(verifier_for, corpus, score):
     assert [path.name for path in (folder / "outputs").iterdir()] == ["smoke"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("corpus", ["wmt14_ende", "cnndm"])
 def test_a_recipe_takes_every_technique_at_once(verifier_for, corpus, tmp_path):
     folder = verifier_for(corpus)
@@ -107,7 +107,6 @@ def test_a_recipe_takes_every_technique_at_once(verifier_for, corpus, tmp_path):
     assert read(tmp_path / "eval/report.json")["systems"]["specdec"]["same_as_greedy"] == 1
 
 
-@pytest.mark.slow
 def test_a_run_with_every_technique_resumes_exactly_and_counts_alike_on_two_ranks(verifier_for, tmp_path, monkeypatch):
     folder, step = verifier_for("wmt14_ende"), Seq2SeqModule.training_step
     # Long enough for SOAP to find new axes after the stop, and with fewer candidates than there are tokens.
@@ -135,7 +134,6 @@ def test_a_run_with_every_technique_resumes_exactly_and_counts_alike_on_two_rank
     )
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [

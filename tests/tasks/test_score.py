@@ -37,6 +37,7 @@ def figures(folder):
     return read(folder / "report.json")["systems"]["input"]
 
 
+@pytest.mark.slow
 def test_a_file_is_scored_without_pytorch(scoring, tmp_path):
     program = (
         f"import sys; sys.path[0] = {str(ROOT)!r}; import specdec.cli as c; c.main(); print('torch' in sys.modules)"

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from tests.runs import run
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_toy_pipeline_learns(tmp_path):

@@ -23,6 +23,8 @@ from tests.commands import EXAMPLES, brief_training, on_pair, read, run, succeed
 from tests.forks import forked_children  # noqa: F401
 from tests.offline_runs import offline_runs
 
+pytestmark = pytest.mark.slow
+
 TASK = {"task": "evaluate", "name": "test"}
 
 

@@ -11,6 +11,8 @@ import specdec
 from tests.forks import forked_children, started  # noqa: F401
 from tests.runs import ROOT, VERIFIER, assert_same_training, checkpoint, ended, logged, refusal, run
 
+pytestmark = pytest.mark.slow
+
 OWN = "tests.training.own"
 BRIEF = (*VERIFIER, "validation.keep_best=0", "trainer.max_steps=2", "data.limit=2", "output_dir=out")
 

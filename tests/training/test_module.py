@@ -73,6 +73,7 @@ def test_training_makes_no_tensor_on_the_default_device(verifier, kind):
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_validation_comes_every_so_many_updates_once_at_the_end_and_a_profile_is_shown(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "handlers", [caplog.handler])
     steps = spy(monkeypatch, Seq2SeqModule, "on_validation_epoch_end", lambda module: module.global_step)
@@ -151,6 +152,7 @@ def test_fine_tuning_starts_from_the_given_weights(trained, tmp_path):
     assert "cannot change model." in refusal(tmp_path, "experiment=toy_verifier", "verifier.path=start")
 
 
+@pytest.mark.slow
 def test_a_drafter_trains_for_a_fairseq_verifier(shared, tmp_path):
     verifier = shared / "formats/fairseq-checkpoints/verifier.pt"
     run(tmp_path, *DRAFTER, f"verifier.path={verifier}", "model.width=64", "model.feed_forward=128", "output_dir=out")
@@ -160,6 +162,7 @@ def test_a_drafter_trains_for_a_fairseq_verifier(shared, tmp_path):
     assert drafted[0].text == alone[0].text
 
 
+@pytest.mark.slow
 def test_the_authors_dictionary_and_codes_take_the_place_of_sentencepiece(shared, tmp_path):
     release = shared / "formats/fairseq-checkpoints"
     own = (f"data.dictionary={release}/dict.en.txt", f"data.bpe_codes={release}/bpe.codes")
@@ -182,6 +185,7 @@ def test_a_run_that_diverges_stops_and_writes_no_model(tmp_path):
     assert not (tmp_path / "out/model").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "named"),
     [

@@ -15,6 +15,8 @@ from specdec.training.resuming import claim
 from tests.promises import samples
 from tests.runs import DRAFTER, VERIFIER, assert_same_training, checkpoint, logged, refusal, run
 
+pytestmark = pytest.mark.slow
+
 LONGER = ("trainer.max_steps=9", "checkpoint_every=100")  # more than one epoch
 
 

@@ -19,7 +19,7 @@ from specdec.training.inheritance import init_from
 from tests.commands import pair
 from tests.runs import ROOT
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 SIZES = {"width": 16, "heads": 2, "feed_forward": 16, "encoder_layers": 2, "decoder_layers": 1}
 SHORT = {"max_new_tokens": 6}

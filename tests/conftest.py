@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 from pathlib import Path
@@ -11,6 +12,10 @@ from specdec.models.backends.selection import choose_kernels
 from tests.forks import forked_children  # noqa: F401 (a fixture for every test)
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through all that PyTorch and `transformers` have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_check.harness import Harness
-from specdec.api.pairing import drafter_for
+from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.drafters.copy import CopyDrafter
+from specdec.decoding.drafters.spec import spec_drafter
 from specdec.decoding.drafters.states import reading_drafter
 from specdec.decoding.engine import Engine
 from specdec.models.architecture import Architecture
@@ -60,7 +61,9 @@ def make_engine(
     if small is None or isinstance(small, CopyDrafter):
         return Engine(network, GENERATION, small)
     small = harness.ready(small, precisions[1], graphs)
-    drafter = reading_drafter(small, network) if isinstance(small, StateReader) else drafter_for(small)
+    if isinstance(small, StateReader):
+        return Engine(network, GENERATION, reading_drafter(small, network))
+    drafter = AutoregressiveDrafter(small) if isinstance(small, Transformer) else spec_drafter(small)
     return Engine(network, GENERATION, drafter)
 
 

@@ -12,7 +12,8 @@ static uint32_t state = 1;
 /* Of few enough bits to be exact in every format. */
 static float *numbers(int64_t count, float scale) {
     float *values = malloc(count * sizeof(float));
-    for (int64_t i = 0; i < count; i++) state = state * 1664525 + 1013904223, values[i] = ((int)(state >> 24) - 128) * scale;
+    for (int64_t i = 0; i < count; i++)
+        state = state * 1664525 + 1013904223, values[i] = ((int)(state >> 24) - 128) * scale;
     return values;
 }
 
@@ -22,7 +23,8 @@ static void show(const char *name, int64_t format, const float *values, int64_t 
     puts("");
 }
 
-static Linear packed(const float *matrix, int64_t inputs, int64_t outputs, int64_t format, int sparse, float *errors, float *norms) {
+static Linear packed(const float *matrix, int64_t inputs, int64_t outputs, int64_t format, int sparse, float *errors,
+                     float *norms) {
     format = sparse ? MIN(format, INT8) : format;
     Linear layer = {NULL, NULL, NULL, inputs, outputs, format, sparse};
     layer.weights = calloc(specdec_packed_bytes(&layer), 1);
@@ -42,7 +44,8 @@ static Stack new_stack(int64_t format, int causal, int64_t activation, int64_t s
     parts[0].output = new_layer(2 * size, WIDTH, format, 0);
     parts[1] = (Sublayer){norm, new_layer(WIDTH, 90, format, 0)};
     parts[1].output = new_layer(90, WIDTH, format, activation == RELU);
-    return (Stack){parts, norm, causal ? numbers(18, 0x1p-7f) : NULL, 4, 1, WIDTH, 2, size, 0, causal, 0, 1, activation, 0, 0.3};
+    return (Stack){parts, norm, causal ? numbers(18, 0x1p-7f) : NULL, 4, 1, WIDTH, 2, size, 0, causal, 0, 1, activation,
+                   0, 0.3};
 }
 
 int main(void) {
@@ -57,21 +60,24 @@ int main(void) {
         }
         for (int64_t activation = RELU, length = 53; activation <= SILU; activation++) {
             Stack stack = new_stack(format, activation == RELU, activation, activation % 2 ? 64 : 19);
-            Pass pass = {numbers(length * WIDTH, 0.01f), NULL, &length, .rows = 1, .tokens = length, .most_keys = length};
+            Pass pass = {numbers(length * WIDTH, 0.01f), NULL, &length, .rows = 1, .tokens = length,
+                         .most_keys = length};
             specdec_stack(&stack, &pass, THREADS);
             show("stack", format, pass.x, length * WIDTH);
         }
     }
 
     float *table = numbers(VOCAB * WIDTH, 0x1p-8f), *errors = calloc(2 * VOCAB, 4), *norms = calloc(2 * VOCAB, 4);
-    float held[] = {specdec_narrowest(table, VOCAB, THREADS), specdec_narrowest((float[]){1 + 0x1p-10f, 0x1p-24f}, 2, THREADS),
+    float held[] = {specdec_narrowest(table, VOCAB, THREADS),
+                    specdec_narrowest((float[]){1 + 0x1p-10f, 0x1p-24f}, 2, THREADS),
                     specdec_narrowest((float[]){1 + 0x1p-10f, 0x1p-25f}, 2, THREADS)};
     show("narrowest", FLOAT32, held, 3);
 
     /* A verifier that drafts for itself, so that every block is kept. */
     Stack stack = new_stack(BFLOAT16, 1, RELU, 19);
     float *weights = numbers(VOCAB * WIDTH, 0x1p-8f);
-    Output output = {packed(weights, WIDTH, VOCAB, BFLOAT16, 0, NULL, NULL), packed(weights, WIDTH, VOCAB, INT8, 0, errors, norms),
+    Output output = {packed(weights, WIDTH, VOCAB, BFLOAT16, 0, NULL, NULL),
+                     packed(weights, WIDTH, VOCAB, INT8, 0, errors, norms),
                      errors, norms, 1};
     Verifier verifier = {{(char *)table, FLOAT32, VOCAB, WIDTH, 1}, &stack, output};
     Drafter drafter = {verifier.input, &stack, .output_scale = 1};

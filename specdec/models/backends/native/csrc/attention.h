@@ -72,7 +72,8 @@ INLINE void attend_group(const Head *head, const float *queries, int64_t query_s
     for (int64_t key = 0; key < seen[count - 1]; key += LANES) {
         for (int64_t n = 0; n < count; n++) {
             if (key >= seen[n]) continue;
-            vec products = score_keys(queries + n * query_stride, head->keys + key * stride, stride, seen[n] - key, size);
+            vec products = score_keys(queries + n * query_stride, head->keys + key * stride, stride, seen[n] - key,
+                                      size);
             store(scores + n * width + key, products * head->scale);
         }
     }

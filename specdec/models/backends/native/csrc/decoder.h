@@ -16,7 +16,8 @@ static void look_up(const Input *input, int64_t token, float *x) {
     int64_t n = input->width, unit = unit_of(input->format, 0);
     const char *row = input->embedding + MAX(0, MIN(token, input->vocab - 1)) * n * unit;
     if (input->format == FLOAT32) memcpy(x, row, n * unit);
-    for (int64_t i = 0; input->format == BFLOAT16 && i < n; i++) ((uint32_t *)x)[i] = (uint32_t)((const uint16_t *)row)[i] << 16;
+    for (int64_t i = 0; input->format == BFLOAT16 && i < n; i++)
+        ((uint32_t *)x)[i] = (uint32_t)((const uint16_t *)row)[i] << 16;
     for (int64_t i = 0; input->format == FLOAT16 && i < n; i += LANES) {
         uint16_t halves[LANES] = {0};
         memcpy(halves, row + i * unit, MIN(LANES, n - i) * unit);
@@ -32,7 +33,8 @@ static void embed(const Input *input, int64_t token, int64_t position, float *x)
     int64_t n = input->width;
     look_up(input, token, x);
     rescale(x, input->scale, x, n);
-    if (input->positions && token != input->padding) add_to(x, input->positions + MIN(position, input->most_positions - 1) * n, n);
+    if (input->positions && token != input->padding)
+        add_to(x, input->positions + MIN(position, input->most_positions - 1) * n, n);
     if (input->norm.gain) normalise(input->norm, x, x, n);
 }
 
@@ -49,7 +51,9 @@ typedef struct {
     float *x, *staged, *logits; /* (rows, width), the same staged for the rough layer, and (rows, vocab) */
 } Scoring;
 
-INLINE const Linear *first_layer(const Output *output) { return output->rough.weights ? &output->rough : &output->exact; }
+INLINE const Linear *first_layer(const Output *output) {
+    return output->rough.weights ? &output->rough : &output->exact;
+}
 
 static void score_roughly(const Scoring *scoring, const float *hidden, int64_t rows, int64_t team) {
     const Linear *layer = first_layer(scoring->output);

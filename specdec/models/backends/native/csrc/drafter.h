@@ -4,7 +4,7 @@
 
 #define LEVELS 10 /* of confidence, as in `draft_length/acceptance.py` */
 
-/* Which parts it has decides its kind. With a stack that has masks, it drafts in one pass, and otherwise step by step. */
+/* Which parts it has decides its kind. If its stack has masks it drafts in one pass, and otherwise step by step. */
 typedef struct {
     Input input;        /* for a drafter that reads states, the verifier's embedding alone */
     const Stack *stack; /* NULL for blockwise heads */
@@ -65,7 +65,8 @@ static void unit_embedding(const Input *input, int64_t token, float *x) {
 }
 
 static void standard_state(const Drafter *drafter, const float *state, float *to) {
-    for (int64_t i = 0; i < drafter->input.width; i++) to[i] = state ? (state[i] - drafter->mean[i]) / drafter->deviation[i] : 0;
+    for (int64_t i = 0; i < drafter->input.width; i++)
+        to[i] = state ? (state[i] - drafter->mean[i]) / drafter->deviation[i] : 0;
 }
 
 static void with_relu(const Desk *desk, const Linear *layer, const float *x) {
@@ -154,7 +155,8 @@ static int64_t draft(Drafting *drafting, int64_t size, int64_t vocab, const int6
     const Drafter *drafter = drafting->drafter;
     const Stack *stack = drafter->stack;
     const Plan *plan = &drafting->plan;
-    int64_t n = drafter->input.width, width = stack ? stack->width : n, rows = stack ? drafting->count + stack->masks : size;
+    int64_t n = drafter->input.width, width = stack ? stack->width : n;
+    int64_t rows = stack ? drafting->count + stack->masks : size;
     /* Where no position waits for the token before it, the output layer is read once for all of them. */
     int64_t together = !stack || (stack->masks && !drafter->link.weights) ? size : 1;
     int64_t widest = 2 * (width + n) + drafter->read.outputs + drafter->link.outputs + SCALED;

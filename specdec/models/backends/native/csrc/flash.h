@@ -97,7 +97,8 @@ static void flash_attend(const Head *head, const float *queries, int64_t query_s
         for (int64_t n = 0; n < here; n++) {
             const Band *band = bands + n / BAND;
             float share = 1 / band->totals[n % BAND / LANES][n % LANES];
-            for (int64_t i = 0; i < size; i++) out[(first + n) * out_stride + i] = band->mixed[i * BAND + n % BAND] * share;
+            for (int64_t i = 0; i < size; i++)
+                out[(first + n) * out_stride + i] = band->mixed[i * BAND + n % BAND] * share;
         }
     }
 }

@@ -9,7 +9,9 @@
 
 EXPORTED int64_t specdec_runs_here(void) { return processor_runs(); }
 EXPORTED int64_t specdec_padded_outputs(const Linear *layer) { return panels_of(layer) * panel_width(layer); }
-EXPORTED int64_t specdec_packed_bytes(const Linear *layer) { return panels_of(layer) * steps_of(layer) * step_bytes(layer); }
+EXPORTED int64_t specdec_packed_bytes(const Linear *layer) {
+    return panels_of(layer) * steps_of(layer) * step_bytes(layer);
+}
 
 EXPORTED int64_t specdec_narrowest(const float *values, int64_t count, int64_t threads) {
     WITH_TEAM(int64_t format = narrowest(values, count, team));
@@ -22,8 +24,10 @@ EXPORTED void specdec_pack(const Linear *layer, const float *const *parts, int64
 }
 
 /* The outputs of `part` from `first` on become those `outputs` of `whole`. */
-EXPORTED void specdec_select(const Linear *whole, const int64_t *outputs, const Linear *part, int64_t first, int64_t threads) {
-    WITH_TEAM(parallel(team, panels_of(part) - first / PANEL, select_task, &(Selection){whole, part, outputs, first / PANEL}));
+EXPORTED void specdec_select(const Linear *whole, const int64_t *outputs, const Linear *part, int64_t first,
+                             int64_t threads) {
+    WITH_TEAM(parallel(team, panels_of(part) - first / PANEL, select_task,
+                       &(Selection){whole, part, outputs, first / PANEL}));
 }
 
 EXPORTED int64_t specdec_linear(const Linear *layer, const float *x, int64_t rows, float *out, int64_t threads) {
@@ -41,12 +45,15 @@ EXPORTED int64_t specdec_stack(const Stack *stack, const Pass *pass, int64_t thr
 }
 
 /* (rows, tokens) that go on from `starts` -> (rows, tokens, width). */
-EXPORTED void specdec_embed(const Input *input, const int64_t *ids, const int64_t *starts, int64_t rows, int64_t tokens, float *x) {
-    for (int64_t i = 0; i < rows * tokens; i++) embed(input, ids[i], starts[i / tokens] + i % tokens, x + i * input->width);
+EXPORTED void specdec_embed(const Input *input, const int64_t *ids, const int64_t *starts, int64_t rows, int64_t tokens,
+                            float *x) {
+    for (int64_t i = 0; i < rows * tokens; i++)
+        embed(input, ids[i], starts[i / tokens] + i % tokens, x + i * input->width);
 }
 
 /* Logits in which the best of each row is exact, and is the one that the exact layer would give. */
-EXPORTED int64_t specdec_greedy_logits(const Output *output, const float *hidden, int64_t rows, float *logits, int64_t threads) {
+EXPORTED int64_t specdec_greedy_logits(const Output *output, const float *hidden, int64_t rows, float *logits,
+                                       int64_t threads) {
     Scoring scoring = {output, .logits = logits};
     const Linear *first = first_layer(output);
     float *memory = ALLOCATE({&scoring.x, rows * first->inputs}, {&scoring.staged, rows * staged_stride(first)});

@@ -45,8 +45,10 @@ static void stage_bytes(const float *x, int64_t count, int64_t format, int8_t *b
         sums += levels;
     }
     uint32_t halves[2] = {0};
-    UNROLLED for (int lane = 0; lane < LANES; lane++) halves[lane % 4 / 2] -= (format == INT8 ? WEIGHT_OFFSET : 8) * (uint32_t)sums[lane];
-    *scaling = (Scaling){NARROW_SUMS ? (halves[0] & 0xffff) | halves[1] << 16 : halves[0] + halves[1], peak > 1e-28f ? scale : 0};
+    UNROLLED for (int lane = 0; lane < LANES; lane++)
+        halves[lane % 4 / 2] -= (format == INT8 ? WEIGHT_OFFSET : 8) * (uint32_t)sums[lane];
+    scaling->start = NARROW_SUMS ? (halves[0] & 0xffff) | halves[1] << 16 : halves[0] + halves[1];
+    scaling->scale = peak > 1e-28f ? scale : 0;
 }
 
 static void stage(const Linear *layer, const float *x, float *staged, int64_t row) {
@@ -60,7 +62,8 @@ static void stage(const Linear *layer, const float *x, float *staged, int64_t ro
         *(int32_t *)words = count;
     } else if (in_bytes(layer)) {
         Scaling *scalings = (Scaling *)(words + words_of(layer));
-        for (int64_t i = 0; i < n; i += SCALED) stage_bytes(x + i, n - i, layer->format, (int8_t *)words + i, scalings + i / SCALED);
+        for (int64_t i = 0; i < n; i += SCALED)
+            stage_bytes(x + i, n - i, layer->format, (int8_t *)words + i, scalings + i / SCALED);
     } else {
         memcpy(words, x, n * sizeof(float));
     }
@@ -82,7 +85,8 @@ typedef struct {
 INLINE void multiply_floats(Tile *tile, const int format, const int height) {
     const char *panel = tile->panel, *ahead = tile->ahead[0], *other = tile->ahead[1];
     const float *words = tile->words;
-    const int64_t steps = tile->steps, stride = tile->stride, ahead_step = tile->ahead_step, bytes = PANEL * unit_of(format, 0);
+    const int64_t steps = tile->steps, stride = tile->stride, ahead_step = tile->ahead_step;
+    const int64_t bytes = PANEL * unit_of(format, 0);
     vec sums[TILE][2];
     UNROLLED for (int row = 0; row < height; row++) sums[row][0] = sums[row][1] = (vec){0};
     _Pragma("GCC unroll 2") for (int64_t step = 0; step < steps; step++, panel += bytes) {
@@ -94,7 +98,8 @@ INLINE void multiply_floats(Tile *tile, const int format, const int height) {
             sums[row][0] = fused(x, left, sums[row][0]), sums[row][1] = fused(x, right, sums[row][1]);
         }
     }
-    UNROLLED for (int row = 0; row < height; row++) tile->sums[row][0] = sums[row][0], tile->sums[row][1] = sums[row][1];
+    UNROLLED for (int row = 0; row < height; row++)
+        tile->sums[row][0] = sums[row][0], tile->sums[row][1] = sums[row][1];
 }
 
 INLINE void multiply_bytes(Tile *tile, const int format, const int height) {
@@ -105,10 +110,13 @@ INLINE void multiply_bytes(Tile *tile, const int format, const int height) {
     memset(tile->sums, 0, height * sizeof tile->sums[0]);
     for (int64_t left = tile->steps; left; left -= SCALED / 4, scalings++) {
         counts sums[TILE][2];
-        UNROLLED for (int row = 0; row < height; row++) sums[row][0] = sums[row][1] = (counts)((ivec){0} + scalings[row * stride / 2].start);
-        _Pragma("GCC unroll 1") for (int pair = 0; pair < SCALED / 8; pair++) UNROLLED for (int step = 0; step < 2; step++, words++) {
+        UNROLLED for (int row = 0; row < height; row++)
+            sums[row][0] = sums[row][1] = (counts)((ivec){0} + scalings[row * stride / 2].start);
+        _Pragma("GCC unroll 1")
+        for (int pair = 0; pair < SCALED / 8; pair++) UNROLLED for (int step = 0; step < 2; step++, words++) {
             ivec weights[2] = {(ivec)load(panel), (ivec)load(panel + 4 * LANES)};
-            UNROLLED for (int half = 0; format == INT4 && half < 2; half++) weights[half] = weights[half] >> 4 * step & 0x0f0f0f0f;
+            UNROLLED for (int half = 0; format == INT4 && half < 2; half++)
+                weights[half] = weights[half] >> 4 * step & 0x0f0f0f0f;
             if (format == INT8 || step) {
                 PREFETCH(4 * PANEL);
                 panel += 4 * PANEL;
@@ -136,26 +144,29 @@ INLINE void multiply_entries(Tile *tile, const int format) {
     const char *panel = tile->panel;
     vec sums[WIDE][2] = {0};
     for (; entry < end; entry++) {
-        for (int line = 0; line < WIDE * bytes; line += 64) __builtin_prefetch(panel + entry[SPARSE_AHEAD].input * WIDE * bytes + line);
+        for (int line = 0; line < WIDE * bytes; line += 64)
+            __builtin_prefetch(panel + entry[SPARSE_AHEAD].input * WIDE * bytes + line);
         vec x = splat(entry->value), left, right;
         UNROLLED for (int part = 0; part < WIDE; part++) {
             widen(panel + (entry->input * WIDE + part) * bytes, format, &left, &right);
             sums[part][0] = fused(x, left, sums[part][0]), sums[part][1] = fused(x, right, sums[part][1]);
         }
     }
-    UNROLLED for (int part = 0; part < WIDE; part++) tile->sums[part][0] = sums[part][0], tile->sums[part][1] = sums[part][1];
+    UNROLLED for (int part = 0; part < WIDE; part++)
+        tile->sums[part][0] = sums[part][0], tile->sums[part][1] = sums[part][1];
 }
 
 /* The compiler keeps the sums in registers only when it knows the format and the height. Height 0 is a sparse row. */
-#define FOR_HEIGHT(format, n)                               \
-    static void tile_##format##_##n(Tile *tile) {           \
-        if (n > TILE) return;                               \
-        if (!n) multiply_entries(tile, format);             \
+#define FOR_HEIGHT(format, n)                                     \
+    static void tile_##format##_##n(Tile *tile) {                 \
+        if (n > TILE) return;                                     \
+        if (!n) multiply_entries(tile, format);                   \
         else if (format >= INT8) multiply_bytes(tile, format, n); \
-        else multiply_floats(tile, format, n);              \
+        else multiply_floats(tile, format, n);                    \
     }
 #define NAME_OF(format, n) tile_##format##_##n,
-#define HEIGHTS(F, f) F(f, 0) F(f, 1) F(f, 2) F(f, 3) F(f, 4) F(f, 5) F(f, 6) F(f, 7) F(f, 8) F(f, 9) F(f, 10) F(f, 11) F(f, 12)
+#define HEIGHTS(F, f) \
+    F(f, 0) F(f, 1) F(f, 2) F(f, 3) F(f, 4) F(f, 5) F(f, 6) F(f, 7) F(f, 8) F(f, 9) F(f, 10) F(f, 11) F(f, 12)
 #define FORMATS(F) HEIGHTS(F, FLOAT32) HEIGHTS(F, FLOAT16) HEIGHTS(F, BFLOAT16) HEIGHTS(F, INT8) HEIGHTS(F, INT4)
 FORMATS(FOR_HEIGHT)
 static void (*const tile_kernels[5 * 13])(Tile *) = {FORMATS(NAME_OF)};
@@ -203,7 +214,8 @@ static void multiply_panels(const Product *product, int64_t first_panel, int64_t
             for (int64_t row = first; row < end; row++)
                 __builtin_prefetch(product->out + row * layer->outputs + panel * PANEL, 1);
             tile_kernels[layer->format * 13 + end - first](&tile);
-            for (int64_t row = first; row < end; row++) write_sums(product, tile.sums[row - first], 2, row, panel * PANEL);
+            for (int64_t row = first; row < end; row++)
+                write_sums(product, tile.sums[row - first], 2, row, panel * PANEL);
         }
     }
 }
@@ -220,7 +232,8 @@ static void multiply(const Linear *layer, const float *staged, int64_t rows, flo
     int64_t stride = staged_stride(layer), tasks = MIN(panels_of(layer), team > 1 ? team * SHARES : 1);
     int64_t most = layer->sparse ? rows : round_up(MAX(4 * TILE, BLOCK_BYTES / (stride * 4)), TILE);
     for (int64_t first = 0; first < rows; first += most) {
-        Product product = {layer, staged + first * stride, MIN(most, rows - first), tasks, out + first * layer->outputs, accumulate};
+        Product product = {layer, staged + first * stride, MIN(most, rows - first), tasks, out + first * layer->outputs,
+                           accumulate};
         parallel(team, tasks, multiply_task, &product);
     }
 }

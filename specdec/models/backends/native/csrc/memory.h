@@ -18,7 +18,7 @@ typedef struct {
     int64_t count;
 } Wanted;
 
-/* One block, cut into arrays of floats that each begin a cache line. Returns what to free, or NULL if there is no room. */
+/* One block, cut into arrays of floats that each begin a cache line. Returns what to free, or NULL. */
 #define ALLOCATE(...) allocate((Wanted[]){__VA_ARGS__, {NULL}})
 
 static float *allocate(const Wanted *wanted) {

@@ -126,7 +126,8 @@ static void parallel(int64_t team, int64_t count, Task task, const void *job) {
     pool.task = task, pool.job = job, pool.unfinished = count;
     for (int64_t member = 0; member < team; member++) {
         uint64_t start = count * member / team, end = count * (member + 1) / team;
-        atomic_store_explicit(&pool.ranges[member].word, (uint64_t)team << 48 | end << 24 | start, memory_order_release);
+        atomic_store_explicit(&pool.ranges[member].word, (uint64_t)team << 48 | end << 24 | start,
+                              memory_order_release);
     }
     if (pool.sleepers) { /* one that falls asleep just now misses this job, and is woken by the next */
         pthread_mutex_lock(&pool.mutex);

@@ -35,7 +35,8 @@ static int near_best(const float *logits, int64_t vocab, int64_t token, int64_t 
 
 static void note_closeness(float *closeness, const float *logits, int64_t vocab, float best) {
     for (int64_t i = 0; i < vocab; i += LANES)
-        store_some(closeness + i, greater(load_some(logits + i, vocab - i) - best, load_some(closeness + i, vocab - i)), vocab - i);
+        store_some(closeness + i, greater(load_some(logits + i, vocab - i) - best, load_some(closeness + i, vocab - i)),
+                   vocab - i);
 }
 
 /* Returns 0, or 1 when out of memory. */
@@ -47,7 +48,8 @@ static int run_round(Round *round, int64_t team) {
     double begun = now();
     round->drafted = round->width = round->size;
     if (round->drafting.drafter)
-        round->drafted = draft(&round->drafting, round->size, vocab, round->eos, block, round->confidence, &round->width, team);
+        round->drafted = draft(&round->drafting, round->size, vocab, round->eos, block, round->confidence,
+                               &round->width, team);
     round->drafting_seconds = now() - begun;
     if (round->drafted < 0) return 1;
 
@@ -57,7 +59,8 @@ static int run_round(Round *round, int64_t team) {
                                       {&scoring.staged, rows * staged_stride(first)});
     if (!memory) return 1;
     hidden = round->hidden ? round->hidden : hidden;
-    for (int64_t i = 0; i < rows; i++) embed(&verifier->input, round->tokens[i], round->sequence.cached + i, hidden + i * n);
+    for (int64_t i = 0; i < rows; i++)
+        embed(&verifier->input, round->tokens[i], round->sequence.cached + i, hidden + i * n);
     int failed = run_sequence(verifier->stack, &round->sequence, hidden, rows, team);
     score_roughly(&scoring, hidden, rows, team);
 

@@ -73,7 +73,8 @@ static void normalise(Norm norm, const float *x, float *out, int64_t n) {
 }
 
 INLINE void add_to(float *x, const float *more, int64_t n) {
-    for (int64_t i = 0; i < n; i += LANES) store_some(x + i, load_some(x + i, n - i) + load_some(more + i, n - i), n - i);
+    for (int64_t i = 0; i < n; i += LANES)
+        store_some(x + i, load_some(x + i, n - i) + load_some(more + i, n - i), n - i);
 }
 
 INLINE vec activate(vec x, int64_t kind) {
@@ -108,7 +109,8 @@ static void self_attention(const void *job, int64_t task, int64_t member) {
                  stack->relative ? stack->relative + index * (2 * stack->reach + 1) : NULL, stack->reach,
                  stack->attention_scale};
     int flash = !stack->causal && !head.relative && head.length >= FLASH_SELF;
-    (flash ? flash_attend : attend)(&head, queries, 3 * inner, tokens, work->mixed + row * tokens * inner + index * size,
+    (flash ? flash_attend : attend)(&head, queries, 3 * inner, tokens,
+                                    work->mixed + row * tokens * inner + index * size,
                                     inner, work->scores + member * work->scores_size);
 }
 
@@ -118,7 +120,8 @@ static void cross_attention(const void *job, int64_t task, int64_t member) {
     const Stack *stack = work->stack;
     const Pass *pass = work->pass;
     const KVCache *cache = &pass->cross_kv_cache;
-    int64_t size = stack->head_size, inner = stack->heads * size, source = task % pass->sources, index = task / pass->sources;
+    int64_t size = stack->head_size, inner = stack->heads * size;
+    int64_t source = task % pass->sources, index = task / pass->sources;
     const float *keys = head_of(cache, work->layer, source, index);
     Head head = {keys, keys + cache->strides[1], cache->strides[4], cache->lengths[source], size,
                  .scale = stack->attention_scale};
@@ -170,7 +173,8 @@ static int run_stack(const Stack *stack, const Pass *pass, int64_t team) {
         stride = MAX(stride, MAX(staged_stride(&one->input), staged_stride(&one->output)));
     }
     Work work = {stack, pass, stack->sublayers, .row_size = round_up(widest, 16),
-                 .scores_size = round_up(MAX(GROUP * scores_stride(pass->most_keys), flash_scratch(stack->head_size)), 16),
+                 .scores_size = round_up(MAX(GROUP * scores_stride(pass->most_keys), flash_scratch(stack->head_size)),
+                                         16),
                  .keys_size = round_up(2 * pass->tokens * stack->head_size, 16)};
     float *memory = ALLOCATE({&work.staged, count * stride}, {&work.projected, count * widest},
                              {&work.mixed, count * stack->heads * stack->head_size}, {&work.rows, team * work.row_size},

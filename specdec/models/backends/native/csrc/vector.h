@@ -75,7 +75,8 @@ INLINE float greatest_of(vec x) {
 
 INLINE float dot(const float *a, const float *b, int64_t count) {
     vec sums = {0};
-    for (int64_t i = 0; i < count; i += LANES) sums = fused(load_some(a + i, count - i), load_some(b + i, count - i), sums);
+    for (int64_t i = 0; i < count; i += LANES)
+        sums = fused(load_some(a + i, count - i), load_some(b + i, count - i), sums);
     return sum_of(sums);
 }
 

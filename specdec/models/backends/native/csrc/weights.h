@@ -24,19 +24,27 @@ typedef struct {
 } Linear;
 
 INLINE int in_bytes(const Linear *layer) { return layer->format >= INT8 && !layer->sparse; }
-INLINE int64_t words_of(const Linear *layer) { return in_bytes(layer) ? round_up(layer->inputs, SCALED) / 4 : layer->inputs; }
-INLINE int64_t steps_of(const Linear *layer) { return layer->format == INT4 ? words_of(layer) / 16 * 9 : words_of(layer); }
+INLINE int64_t words_of(const Linear *layer) {
+    return in_bytes(layer) ? round_up(layer->inputs, SCALED) / 4 : layer->inputs;
+}
+INLINE int64_t steps_of(const Linear *layer) {
+    return layer->format == INT4 ? words_of(layer) / (SCALED / 4) * (SCALED / 8 + 1) : words_of(layer);
+}
 INLINE int64_t panel_width(const Linear *layer) { return layer->sparse ? WIDE * PANEL : PANEL; }
-INLINE int64_t panels_of(const Linear *layer) { return round_up(layer->outputs, panel_width(layer)) / panel_width(layer); }
+INLINE int64_t panels_of(const Linear *layer) {
+    return round_up(layer->outputs, panel_width(layer)) / panel_width(layer);
+}
 
 /* The bytes that one output has in a step. */
 INLINE int64_t unit_of(int64_t format, int64_t sparse) {
     return format == FLOAT16 || format == BFLOAT16 ? 2 : format == INT8 && sparse ? 1 : 4;
 }
 INLINE int64_t step_bytes(const Linear *layer) { return panel_width(layer) * unit_of(layer->format, layer->sparse); }
-INLINE char *panel_at(const Linear *layer, int64_t panel) { return layer->weights + panel * steps_of(layer) * step_bytes(layer); }
+INLINE char *panel_at(const Linear *layer, int64_t panel) {
+    return layer->weights + panel * steps_of(layer) * step_bytes(layer);
+}
 
-/* Where an output's first step lies. In bfloat16 each 32-bit word has one of a panel's left half and one of its right. */
+/* Where an output's first step lies. In bfloat16 a 32-bit word has one of a panel's left half and one of its right. */
 INLINE char *column_at(const Linear *layer, int64_t output) {
     int64_t slot = output % panel_width(layer), within = slot % PANEL;
     if (layer->format == BFLOAT16) slot += within % LANES * 2 + within / LANES - within;
@@ -96,7 +104,8 @@ static int64_t narrowest(const float *values, int64_t count, int64_t team) {
 /* What the largest of up to SCALED values is, and the larger norm of those that share a 16-bit sum. */
 INLINE void measure(const float *x, int64_t count, float *peak, float *norm) {
     vec peaks = splat(1e-28f), squares = {0};
-    for (int64_t i = 0; i < MIN(count, SCALED); i += LANES) peaks = greater(magnitude(load_some(x + i, count - i)), peaks);
+    for (int64_t i = 0; i < MIN(count, SCALED); i += LANES)
+        peaks = greater(magnitude(load_some(x + i, count - i)), peaks);
     *peak = greatest_of(peaks);
     for (int64_t i = 0; NARROW_SUMS && i < MIN(count, SCALED); i += LANES) {
         vec shares = load_some(x + i, count - i) * (1 / *peak); /* whose squares neither overflow nor vanish */
@@ -168,7 +177,8 @@ static void pack_int4(const Packing *packing, int64_t output) {
         float high = greatest_of(highs), low = greatest_of(lows), scale = (high > low ? -high : low) / 8;
         float up = fabsf(scale) > 1e-30f ? 1 / scale : 0;
         uint32_t bytes[SCALED / 4];
-        for (int i = 0; i < SCALED / LANES; i++) store_bytes(bytes + i * LANES / 4, nearest(lesser(values[i] * up, splat(7))) + 8);
+        for (int i = 0; i < SCALED / LANES; i++)
+            store_bytes(bytes + i * LANES / 4, nearest(lesser(values[i] * up, splat(7))) + 8);
         for (int i = 0; i < SCALED / 4; i += 2, to += step) *(uint32_t *)to = bytes[i] | bytes[i + 1] << 4;
         *(float *)to = scale;
     }
@@ -181,7 +191,8 @@ static void pack_task(const void *job, int64_t panel, int64_t member) {
     const Linear *layer = &packing->layer;
     const int64_t n = layer->inputs, step = step_bytes(layer), format = layer->format;
     int64_t first = panel * panel_width(layer), last = MIN(first + panel_width(layer), layer->outputs);
-    for (int64_t output = first; format >= INT8 && output < last; output++) (format == INT8 ? pack_int8 : pack_int4)(packing, output);
+    for (int64_t output = first; format >= INT8 && output < last; output++)
+        (format == INT8 ? pack_int8 : pack_int4)(packing, output);
     for (int64_t start = 0; format < INT8 && start < n; start += PACKED) {
         for (int64_t output = first, count = MIN(PACKED, n - start); output < last; output++) {
             const float *row = row_of(packing, output) + start;

@@ -18,6 +18,8 @@ MOVED = {
     **_under("specdec.data", "specdec.data.corpora", "corpus download standard toy"),
     **_under("specdec.evaluation", "specdec.evaluation.reports", "page plots report tables trace"),
     **_under("specdec.tasks", "specdec.tasks.parts", "benches corpora inputs"),
+    **_under("specdec.training", "specdec.training.states", "adapting"),
+    **_under("specdec.training", "specdec.training.optimisers", "muon"),
     "specdec.data.fairseq_tokenizers": "specdec.data.tokenizers.fairseq",
     "specdec.data.lines": "specdec.data.formats.lines",
     "specdec.decoding.row": "specdec.decoding.drafters.base",

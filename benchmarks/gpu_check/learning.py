@@ -15,8 +15,8 @@ from specdec.evaluation.rounds import tokens_per_round
 from specdec.models.drafters.states import KINDS, Shape
 from specdec.models.io.checkpoint import Checkpoint
 from specdec.training import DrafterModule
-from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
-from specdec.training.collecting import collect_states
+from specdec.training.states.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
+from specdec.training.states.collecting import collect_states
 
 _BLOCK = 4
 

@@ -25,11 +25,11 @@ from specdec.storage.cache import digest
 from specdec.storage.records import read_json
 from specdec.tasks.parts import adapt_text, components, inputs
 from specdec.tracking import Loggers
-from specdec.training.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
-from specdec.training.collecting import collect_states
 from specdec.training.fitting import check_trainer, fit, seconds_in
 from specdec.training.networks import require_text
 from specdec.training.resuming import CHECKPOINT_FILE, MODEL_FOLDER, RECIPE_FILE, claim
+from specdec.training.states.adapting import AdaptModule, StoredStates, choose_shortlist, fit_to_verifier
+from specdec.training.states.collecting import collect_states
 
 log = logging.getLogger(__name__)
 

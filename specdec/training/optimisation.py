@@ -11,8 +11,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from specdec.errors import SpecDecError
-from specdec.training.muon import MuonAdamW
-from specdec.training.soap import SoapAdamW
+from specdec.training.optimisers.muon import MuonAdamW
+from specdec.training.optimisers.soap import SoapAdamW
 
 _INITIAL_RATE = 1e-7
 

@@ -11,7 +11,7 @@ from specdec.config.data import DataConfig
 from specdec.data.corpora.toy import toy_root
 from specdec.data.states import Example, StateStore
 from specdec.tasks.parts.adapt_text import read_text
-from specdec.training import adapting
+from specdec.training.states import adapting
 from tests import commands
 from tests.models.test_gpt2 import gpt2
 

@@ -15,10 +15,11 @@ from specdec.evaluation.replay import replayed_tokens_per_round
 from specdec.evaluation.rounds import tokens_per_round
 from specdec.models.io.checkpoint import Checkpoint, GenerationConfig
 from specdec.models.io.huggingface import read_huggingface
-from specdec.training import DrafterModule, state_guesses
+from specdec.training import DrafterModule
 from specdec.training.glancing import anchor_blocks, glance
-from specdec.training.soap import SoapAdamW
+from specdec.training.optimisers.soap import SoapAdamW
 from specdec.training.soft_targets import draw_candidates
+from specdec.training.states.guesses import block_states, lesson_of
 from tests import tiny
 from tests.models import relatives
 from tests.tiny import EOS, MASK
@@ -82,8 +83,8 @@ def test_the_block_drafter_is_trained_on_the_guesses_that_it_makes_in_decoding(t
     store = StateStore(tmp_path, 20)
     store.append([max(examples, key=lambda example: len(example.tokens))], 1, 1.0)
     [(encoded, states, tokens)], network = store.examples(1), drafter.network
-    lesson = state_guesses.lesson_of(network, next(store.batches(99, 0)), verifier.embedding)
-    guesses = state_guesses.block_states(network, lesson, AdaptConfig(anchors=0.01), 0, network.logits)
+    lesson = lesson_of(network, next(store.batches(99, 0)), verifier.embedding)
+    guesses = block_states(network, lesson, AdaptConfig(anchors=0.01), 0, network.logits)
     anchor, count = int(guesses.places[len(states)]) - 1, len(guesses.places) - len(states)
 
     request = tiny.request([0] * len(encoded), tokens[1 : anchor + 1])

@@ -24,13 +24,12 @@ from specdec.models.devices import fused_attention, is_host
 from specdec.models.drafters.states import BlockwiseHeads, StateBlock, StateReader, StateStepper
 from specdec.models.io.lightning import MODEL_KEY, describe
 from specdec.models.transformer import Transformer
-from specdec.training import state_guesses
 from specdec.training.module import on_host
-from specdec.training.muon import MuonAdamW
 from specdec.training.optimisation import Clipping, matrices_and_others
-from specdec.training.soap import SoapAdamW
+from specdec.training.optimisers.muon import MuonAdamW
+from specdec.training.optimisers.soap import SoapAdamW
 from specdec.training.soft_targets import Scorer, draw_candidates, scorer, soft_losses
-from specdec.training.state_guesses import Guesses, Lesson, real
+from specdec.training.states.guesses import Guesses, Lesson, block_states, later_states, lesson_of, next_states, real
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ class AdaptModule(Clipping):
         written = torch.zeros(len(self.embedding), dtype=torch.bool, device=self.device)
         written = written.index_fill_(0, batch["tokens"].flatten(), True)[network.shortlist]
         score = scorer(network.output, draw_candidates(self.counts, written, options.candidates))
-        lesson = state_guesses.lesson_of(network, batch, self.embedding)
+        lesson = lesson_of(network, batch, self.embedding)
         with fused_attention():
             guesses, places, weights, outputs = self._guess(lesson, score)
 
@@ -141,11 +140,11 @@ class AdaptModule(Clipping):
     def _guess(self, lesson: Lesson, score: Scorer) -> Guesses:
         network, options = self.network, self.options
         if isinstance(network, StateStepper):
-            return state_guesses.next_states(network, lesson, options.own_states * (self.progress > 0.5))
+            return next_states(network, lesson, options.own_states * (self.progress > 0.5))
         if isinstance(network, StateBlock):
-            return state_guesses.block_states(network, lesson, options, options.glancing * (1 - self.progress), score)
+            return block_states(network, lesson, options, options.glancing * (1 - self.progress), score)
         assert isinstance(network, BlockwiseHeads)
-        return state_guesses.later_states(network, lesson)
+        return later_states(network, lesson)
 
     def _add_point(self) -> None:
         """Draft for the watched examples in real rounds, and tell the user."""

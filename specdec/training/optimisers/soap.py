@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from specdec.training.matrix_steps import ADAMW_STEP, BesideAdamW
+from specdec.training.optimisers.matrix_steps import ADAMW_STEP, BesideAdamW
 
 _MOMENTUM, _SQUARES, _COVARIANCE = 0.9, 0.95, 0.9  # what each running mean keeps of itself
 _EARLY = 100  # updates in which the basis still changes quickly

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from specdec.models.devices import fast_bfloat16
-from specdec.training.matrix_steps import ADAMW_STEP, BesideAdamW
+from specdec.training.optimisers.matrix_steps import ADAMW_STEP, BesideAdamW
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)

@@ -1,0 +1,1 @@
+"""Optimisers that treat a layer's matrix as a whole."""

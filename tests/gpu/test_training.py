@@ -26,9 +26,9 @@ from specdec.models.devices import CPU, as_device
 from specdec.models.io.checkpoint import Checkpoint
 from specdec.storage.records import write_record
 from specdec.tasks.parts import batches
-from specdec.training import DrafterModule
+from specdec.training import DrafterModule, glancing
 from specdec.training.batch_size import token_bytes
-from specdec.training.states import adapting, glancing
+from specdec.training.states import adapting
 from tests import tiny
 
 META = torch.device("meta")

@@ -208,7 +208,7 @@ def load(
     kernels = choose_kernels(place)
     pack = partial(for_inference, device=place, kernels=kernels)
     pack_verifier = partial(pack, precision=choose_precision(precision, kernels, place))
-    pack_drafter = partial(pack, precision=choose_precision(drafter_precision, kernels, place, for_drafter=True))
+    pack_drafter = partial(pack, precision=choose_precision(drafter_precision, kernels, place, True), for_drafter=True)
     with thread_count(threads, native=kernels == "native"):
         with pytorch_threads():  # every weight is checked
             network, model = read_verifier(verifier if revision is None else locate(verifier, revision), lazy=True)

@@ -15,8 +15,9 @@ class Teacher:
 
     def __init__(self, verifier: Transformer, start: int) -> None:
         device, self.start = verifier.device, start
-        self.native = device.type == "cpu" and choose_kernels(device) == "native"
-        self.network = for_inference(deepcopy(verifier).float(), device, "int8", "native") if self.native else verifier
+        self.network = verifier
+        if device.type == "cpu" and choose_kernels(device) == "native":
+            self.network = for_inference(deepcopy(verifier).float(), device, "int8", "native", for_drafter=True)
 
     @torch.no_grad()
     def encoded(self, source: Tensor, lengths: list[int]) -> Tensor:

@@ -107,6 +107,7 @@ def test_the_rough_output_layer_finds_the_exact_best_even_among_ties(native, spr
     rough, exact = output.greedy_logits(x), output(x * 0.5)
     assert rough.argmax(1).equal(exact.argmax(1)) and rough.amax(1).equal(exact.amax(1))
     assert spread < 1 or (rough != exact).float().mean() > 0.5  # or nothing would be saved
+    assert NativeOutput(layer, "int8", Arena(), scale=0.5)(x * 0.5).equal(rough)
 
 
 def test_weights_are_narrowed_only_when_nothing_is_lost():

@@ -78,7 +78,8 @@ class Mirror:
         kernels = choose_kernels(device)
         pack = partial(for_inference, device=device, kernels=kernels)
         precision = choose_precision(options.precision or "exact", kernels, device)
-        pack_drafter = partial(pack, precision=choose_precision(options.drafter_precision, kernels, device, True))
+        drafter_precision = choose_precision(options.drafter_precision, kernels, device, for_drafter=True)
+        pack_drafter = partial(pack, precision=drafter_precision, for_drafter=True)
         with thread_count(options.threads, native=kernels == "native"):
             verifier, drafter = _converted(self.model), None
             try:

@@ -83,7 +83,7 @@ def choose_precision(name: str, kernels: str, device: torch.device, for_drafter:
 
 
 @torch.no_grad()
-def for_inference(network: N, device: torch.device, precision: str, kernels: str) -> N:
+def for_inference(network: N, device: torch.device, precision: str, kernels: str, for_drafter: bool = False) -> N:
     """Change `network` in place. Afterwards it can decode, but neither train nor be saved."""
     network.before_inference()
     network.eval().requires_grad_(False)
@@ -91,14 +91,16 @@ def for_inference(network: N, device: torch.device, precision: str, kernels: str
         _cast(network, device, precision)
         return graphed(network, cuda_capture(network.device)) if kernels == "graphs" else network
     native = kernels == "native"
-    _replace_linears(network, _native(network, precision) if native else lambda _, layer: packed.pack(layer, precision))
+    verifies = isinstance(network, Transformer) and not for_drafter
+    pack = _native(network, precision, verifies) if native else lambda _, layer: packed.pack(layer, precision)
+    _replace_linears(network, pack)
     embedding = network.embedding if isinstance(network, EncoderDecoder) else None
     # A copy of what is left lets go of the checkpoint's file.
     lazy.replace_weights(network, lambda one: _narrowed(one, native) if one is embedding else lazy.copy(one))
     if native:
         for name, stack in _stacks(network):
             network.add_module(name, NativeStack(stack))
-        if isinstance(network, Transformer):
+        if isinstance(network, Transformer) and verifies:
             network.native = NativeDecoder(network)
     return network
 
@@ -135,12 +137,12 @@ def _stacks(network: nn.Module) -> list[tuple[str, Stack]]:
     return [(name, child) for name, child in network.named_children() if isinstance(child, Stack)]
 
 
-def _native(network: Decoding, precision: str) -> Callable[[str, nn.Linear], nn.Module]:
+def _native(network: Decoding, precision: str, verifies: bool) -> Callable[[str, nn.Linear], nn.Module]:
     arena, shape = Arena(), network.architecture
 
     def pack(name: str, layer: nn.Linear) -> nn.Module:
         own = precision.replace("int4", "int8")
-        if name == "output" and isinstance(network, Transformer):
+        if name == "output" and verifies:
             return NativeOutput(layer, own, arena, shape.output_scale)
         # In a trained network, most of what a ReLU puts out is zero: in T5, over nine tenths.
         after_relu = name.endswith("feed_forward.output") and shape.activation == "relu"

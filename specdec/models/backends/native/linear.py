@@ -100,24 +100,33 @@ class NativeLinear(nn.Module):
 
 
 class NativeOutput(NativeLinear):
-    """An output layer with an int8 copy, which finds the few tokens that could be the best. See `decoder.h`."""
+    """A verifier's output layer, with an int8 copy that finds the few tokens which could be the best. See `decoder.h`.
+
+    Under int8 all logits are made so. Rounding this layer alone moves T5's logits three times as far as all the rest.
+    """
 
     def __init__(self, layer: nn.Linear, precision: str, arena: Arena, scale: float) -> None:
-        super().__init__(layer, precision, arena)
-        self.struct.scale = scale
+        super().__init__(layer, "exact" if precision == "int8" else precision, arena)
+        fields = self.matrix.struct, self.rough.struct, *map(address, self.bounds)
+        self.struct = structures.Output(*fields, scale)
+        self._unscaled = structures.Output(*fields, 1.0) if precision == "int8" else None
 
     def _pack(self, parts: list[Tensor], bias: Tensor | None, dtype: torch.dtype, arena: Arena, sparse: bool) -> None:
         super()._pack(parts, bias, dtype, arena, sparse)
-        exact = self.rough = self.matrix
-        self.struct = structures.Output(exact=exact.struct)
-        if dtype != torch.int8:
-            self.rough = PackedMatrix((exact.outputs, exact.inputs), torch.int8, bias is not None, False, arena)
-            self.bounds = [arena.take(exact.padded, torch.float32) for _ in range(2)]
-            self.rough.fill(parts, bias, self.bounds)
-            self.struct.rough, self.struct.errors, self.struct.norms = self.rough.struct, *map(address, self.bounds)
+        self.rough = PackedMatrix((self.matrix.outputs, self.matrix.inputs), torch.int8, bias is not None, False, arena)
+        self.bounds = [arena.take(self.matrix.padded, torch.float32) for _ in range(2)]
+        self.rough.fill(parts, bias, self.bounds)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.matrix.apply(x) if self._unscaled is None else self._settled(x, self._unscaled)
+
+    __call__ = forward
 
     def greedy_logits(self, hidden: Tensor) -> Tensor:
-        return self.matrix.apply(hidden, self.matrix.library.specdec_greedy_logits, ctypes.addressof(self.struct))
+        return self._settled(hidden, self.struct)
+
+    def _settled(self, x: Tensor, struct: Any) -> Tensor:
+        return self.matrix.apply(x, self.matrix.library.specdec_greedy_logits, ctypes.addressof(struct))
 
 
 def narrowest_format(*parts: Tensor) -> torch.dtype:

@@ -70,6 +70,11 @@ INLINE void attend_group(const Head *head, const float *queries, int64_t query_s
     int64_t seen[GROUP], width = scores_stride(head->length), stride = head->stride;
     for (int64_t n = 0; n < count; n++) seen[n] = position + n < head->causal_until ? position + n + 1 : head->length;
     for (int64_t key = 0; key < seen[count - 1]; key += LANES) {
+        /* A decoder's caches come from memory, in runs too short for the processor to see coming. */
+        for (int64_t i = 0; position == head->first_position && stride == size && i < LANES * size; i += 16) {
+            __builtin_prefetch(head->keys + (key + LANES) * stride + i, 0, 2);
+            __builtin_prefetch(head->values + key * stride + i, 0, 2);
+        }
         for (int64_t n = 0; n < count; n++) {
             if (key >= seen[n]) continue;
             vec products = score_keys(queries + n * query_stride, head->keys + key * stride, stride, seen[n] - key,

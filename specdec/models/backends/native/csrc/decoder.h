@@ -40,7 +40,7 @@ static void embed(const Input *input, int64_t token, int64_t position, float *x)
 
 /* An output layer, with an int8 copy that finds the few tokens which are worth scoring exactly. */
 typedef struct {
-    Linear exact, rough;         /* `rough` has no weights if there is no copy */
+    Linear exact, rough;
     const float *errors, *norms; /* for each token: |w - rough w| and |rough w| */
     double scale;                /* of the layer's input */
 } Output;
@@ -51,12 +51,8 @@ typedef struct {
     float *x, *staged, *logits; /* (rows, width), the same staged for the rough layer, and (rows, vocab) */
 } Scoring;
 
-INLINE const Linear *first_layer(const Output *output) {
-    return output->rough.weights ? &output->rough : &output->exact;
-}
-
 static void score_roughly(const Scoring *scoring, const float *hidden, int64_t rows, int64_t team) {
-    const Linear *layer = first_layer(scoring->output);
+    const Linear *layer = &scoring->output->rough;
     rescale(hidden, scoring->output->scale, scoring->x, rows * layer->inputs);
     apply(layer, scoring->x, rows, scoring->logits, scoring->staged, team);
 }
@@ -89,7 +85,6 @@ static void rescore_task(const void *job, int64_t index, int64_t member) {
  */
 static void settle(const Scoring *scoring, int64_t row, float margin, int64_t team) {
     const Output *output = scoring->output;
-    if (!output->rough.weights) return;
     int64_t n = output->exact.inputs, vocab = output->exact.outputs;
     const float *x = scoring->x + row * n, *words = scoring->staged + row * staged_stride(&output->rough);
     const Scaling *scalings = (const Scaling *)(words + words_of(&output->rough));

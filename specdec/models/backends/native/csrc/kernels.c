@@ -55,8 +55,8 @@ EXPORTED void specdec_embed(const Input *input, const int64_t *ids, const int64_
 EXPORTED int64_t specdec_greedy_logits(const Output *output, const float *hidden, int64_t rows, float *logits,
                                        int64_t threads) {
     Scoring scoring = {output, .logits = logits};
-    const Linear *first = first_layer(output);
-    float *memory = ALLOCATE({&scoring.x, rows * first->inputs}, {&scoring.staged, rows * staged_stride(first)});
+    const Linear *rough = &output->rough;
+    float *memory = ALLOCATE({&scoring.x, rows * rough->inputs}, {&scoring.staged, rows * staged_stride(rough)});
     if (!memory) return 1;
     WITH_TEAM(score_roughly(&scoring, hidden, rows, team); parallel(team, rows, settle_task, &scoring));
     free(memory);

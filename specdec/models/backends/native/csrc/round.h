@@ -42,8 +42,8 @@ static void note_closeness(float *closeness, const float *logits, int64_t vocab,
 /* Returns 0, or 1 when out of memory. */
 static int run_round(Round *round, int64_t team) {
     const Verifier *verifier = round->verifier;
-    const Linear *first = first_layer(&verifier->output);
-    int64_t n = first->inputs, vocab = first->outputs, *block = round->tokens + 1;
+    const Linear *rough = &verifier->output.rough;
+    int64_t n = rough->inputs, vocab = rough->outputs, *block = round->tokens + 1;
 
     double begun = now();
     round->drafted = round->width = round->size;
@@ -56,7 +56,7 @@ static int run_round(Round *round, int64_t team) {
     int64_t rows = 1 + round->width;
     Scoring scoring = {&verifier->output};
     float *hidden, *memory = ALLOCATE({&hidden, rows * n}, {&scoring.x, rows * n}, {&scoring.logits, rows * vocab},
-                                      {&scoring.staged, rows * staged_stride(first)});
+                                      {&scoring.staged, rows * staged_stride(rough)});
     if (!memory) return 1;
     hidden = round->hidden ? round->hidden : hidden;
     for (int64_t i = 0; i < rows; i++)

@@ -10,8 +10,8 @@ verifier:
 drafter:
   path: outputs/multi30k_ende_drafter/model
 decoding:
-  block_size: 10
+  block_size: 7
 evaluation:
   systems: [greedy, beam, specdec, specdec_relaxed, drafter_only]
   beta: 5
-  tau: 1.0
+  tau: 0.5

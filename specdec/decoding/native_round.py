@@ -14,6 +14,8 @@ from specdec.models.backends.native.round import Drafting, Plan, run_round
 class NativeRound(Round):
     """Our own drafting networks run inside the call. Any other drafter runs before it, and its block is given."""
 
+    _begun = 0.0  # when this round's drafting began. Making ready for it is part of its cost
+
     def decode(self, requests: list[Request]) -> None:
         request, drafter = requests[0], self.drafter
         if len(requests) > 1 or not request.policy.greedy or request.logprobs is not None:
@@ -21,6 +23,7 @@ class NativeRound(Round):
         if not (isinstance(drafter, NetworkDrafter) and drafter.native and request.block_size != 0):
             return self._run(request, until_eos(self.draft(requests).blocks[0], request.policy.eos))
 
+        self._begun = time.perf_counter()
         auto = self._auto = None if request.block_size else self.auto_length(drafter, samples=False)
         sizes = auto.sizes(requests, 1) if auto else [request.room(request.block_size or 0)]
         [size] = drafter.sizes(requests, sizes)
@@ -36,14 +39,14 @@ class NativeRound(Round):
         [[last]], rows = self.rollback([request]), 1 + (block if isinstance(block, int) else len(block))
         width = self.verifier.architecture.width
         hidden = None if request.states is None else torch.empty(1, rows, width, dtype=torch.float32, device="cpu")
-        rule, begun = (policy.eos, settings.beta, settings.tau), time.perf_counter()
+        rule, called = (policy.eos, settings.beta, settings.tau), time.perf_counter()
         result = run_round(native, runner.lend(rows), last, block, rule, hidden, drafting, plan)
 
         runner.written(runner.kv_cache.lengths[0] + 1 + result.width)
         if drafting is not None and isinstance(self.drafter, NetworkDrafter) and self.drafter.runner is not None:
             self.drafter.runner.written(result.drafter_length)
         if plan is not None and self._auto is not None:
-            guess, seconds = (result.drafted, result.confidence), result.drafting_seconds
-            self._auto.drafted({request: guess}, len(result.drafted), result.width, begun, seconds)
+            guess, seconds = (result.drafted, result.confidence), called - self._begun + result.drafting_seconds
+            self._auto.drafted({request: guess}, len(result.drafted), result.width, self._begun, seconds)
         outcome = verdict(policy, result.drafted[: result.width], result.kept, result.own)
         self.advance([request], {request: outcome}, hidden)

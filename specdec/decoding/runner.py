@@ -266,10 +266,3 @@ def readable(network: EncoderDecoder, source: list[int]) -> list[int]:
 def known(network: EncoderDecoder, tokens: list[int], vocab: int | None = None) -> list[int]:
     vocab = vocab or network.architecture.vocab_size
     return tokens if max(tokens, default=0) < vocab else [min(token, vocab - 1) for token in tokens]
-
-
-def last_of(hidden: Tensor, counts: list[int] | Tensor) -> Tensor:
-    """(rows, tokens, width) -> (rows, width) at the last of each row's `counts` real tokens."""
-    if isinstance(counts, list) and min(counts) == max(counts):
-        return hidden[:, -1]
-    return hidden[torch.arange(len(hidden), device=hidden.device), upload(counts, hidden.device) - 1]

@@ -48,3 +48,8 @@ def with_masks(counts: list[int] | Tensor, tokens: int, masks: int, device: torc
     """
     columns, last = torch.arange(tokens + masks, device=device), upload(counts, device)[:, None] - 1
     return columns.minimum(last), (columns - last).clamp_(0, masks)
+
+
+def at_columns(values: Tensor, columns: Tensor) -> Tensor:
+    """(rows, tokens, width) at (rows, count) of its columns -> (rows, count, width)."""
+    return values.gather(1, columns[..., None].expand(-1, -1, values.shape[2]))

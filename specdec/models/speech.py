@@ -78,8 +78,7 @@ class SpeechTransformer(Transformer):
             if window.encoded is None:
                 window.encoded = self.encode_frames(window.spectrogram(self.architecture.mel_bands))
             encoded.append(window.encoded)
-        padded = nn.utils.rnn.pad_sequence(encoded, batch_first=True).to(self.dtype)
-        return self.remember(padded, list(map(len, encoded)))
+        return self.remember_each(encoded)
 
     def encode_frames(self, frames: Tensor) -> Tensor:
         """(frames, bands) -> (frames / 2, width)."""

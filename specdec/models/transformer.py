@@ -64,6 +64,14 @@ class Decoding(nn.Module):
     def before_inference(self) -> None:
         """Make any change that only decoding gains by."""
 
+    def remember(self, encoded: Tensor, lengths: list[int]) -> KVCache:
+        """An encoder's (rows, source, width) -> the keys and values that the decoder's layers attend to."""
+        raise NotImplementedError
+
+    def remember_each(self, encoded: list[Tensor]) -> KVCache:
+        """The same for a (source, width) of each row."""
+        return self.remember(nn.utils.rnn.pad_sequence(encoded, batch_first=True), list(map(len, encoded)))
+
     def new_cache(self, rows: int, capacity: int) -> KVCache:
         return self.decoder.new_cache(rows, capacity, self.dtype, self.device)
 
@@ -135,6 +143,7 @@ class EncoderDecoder(Decoding):
         return self.encoder(self.encoder_input(embedded, self.encoder_input.locate(source)), lengths)
 
     def remember(self, encoded: Tensor, lengths: list[int]) -> KVCache:
+        encoded = encoded.to(self.dtype)  # another network's encoder may compute in other bits
         return self.decoder.remember(self.memory(encoded), lengths, encoded)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -114,10 +114,10 @@ class DrafterModule(Seq2SeqModule):
         network, source, lengths = self.network, batch["source"], batch["source_lengths"]
         shape, soft = network.architecture, self.soft_targets.enabled
         encoded = self.teacher.encoded(source, lengths) if shape.frozen_encoder or soft else None
-        shared = encoded if shape.frozen_encoder else None
-        memory = (
-            network.encode(source, lengths) if shared is None else network.remember(shared.to(network.dtype), lengths)
-        )
+        if encoded is not None and shape.frozen_encoder:
+            memory = network.remember(encoded, lengths)
+        else:
+            memory = network.encode(source, lengths)
         blocks, weights = self._blocks(batch)
         candidates = self._candidates(batch["target"])
         score = network.logits if candidates is None else scorer(network.output, candidates, shape.output_scale)

@@ -66,15 +66,15 @@ class AutoDraftLength:
         # Until the next probe nothing is learned, so the answer stands. A small model's step would feel the asking.
         resting = self._resting and batch == self._batch and experience.credit < 0
         self._batch, self._guesses, self._timed, self._catching_up = batch, {}, None, not self._size
-        verifying, drafting = self._seconds()
-        self._rate, self._size = _, size = (self._rate, 0) if resting else self._best_size()
+        verifying = self._seconds()[0]
+        self._rate, self._size = (self._rate, 0) if resting else self._best_size()
+        size = self._size
         # A probe is drafted, and held against the token that the verifier writes anyway.
         probing = not size and experience.credit >= 0
         if not size:
             experience.credit += _PROBE_SHARE * verifying[0]
-        free = not drafting[-1] and self._by_confidence  # then its confidence alone can decide
         largest = self.drafter.largest_block
-        most = largest if free or (size and self._by_confidence) else min(size or probing * _PROBE_SIZE, largest)
+        most = largest if self._free or (size and self._by_confidence) else min(size or probing * _PROBE_SIZE, largest)
         self._resting = not most
         return [request.room(most) for request in requests]
 
@@ -88,7 +88,7 @@ class AutoDraftLength:
         """Hear that drafting `size` tokens took `spent` seconds from `begun`, and that `shown` of them are verified."""
         (verifying, drafting), experience, self._guesses = self._seconds(), self.experience, guesses
         if not self._size:
-            experience.credit -= spent if drafting[-1] or not self._by_confidence else 0
+            experience.credit -= 0 if self._free else spent
             experience.doubt_timing()
         elif (bare := drafting[size]) and not self._catching_up:  # which is not typical
             # A device is still at work when the host is done.
@@ -105,6 +105,11 @@ class AutoDraftLength:
             # The verifier's own token also judges the first drafted token that it was not shown.
             unseen = [guessed[kept] == tokens[-1]] if kept == len(block) < len(guessed) else []
             self.experience.acceptance.record([True] * kept + [False] * (kept < len(block)) + unseen, confidence)
+
+    @property
+    def _free(self) -> bool:
+        """Whether drafting costs nothing, so that the drafter's confidence alone can decide."""
+        return not self._seconds()[1][-1] and self._by_confidence
 
     def _seconds(self) -> tuple[list[float], list[float]]:
         """Of verifying and of bare drafting, for each block size from 0."""

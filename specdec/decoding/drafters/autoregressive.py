@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from specdec.decoding.draft_length.costs import PassCost
-from specdec.decoding.drafters.network import Feed, Logits
+from specdec.decoding.drafters.network import Feed, Logits, block_of
 from specdec.decoding.drafters.tokens import TokenDrafter
 from specdec.decoding.request import Request
-from specdec.decoding.runner import Forward, ModelRunner, last_of
+from specdec.decoding.runner import Forward, ModelRunner
 from specdec.models.transformer import Transformer
 
 
@@ -29,7 +29,7 @@ class AutoregressiveDrafter(TokenDrafter):
 
         def next_logits(last: Tensor | None) -> Tensor:
             if last is None:
-                return network.logits(last_of(self.read(forward, feed), feed.counts))
+                return network.logits(block_of(self.read(forward, feed), feed.counts, 1, 1))[:, 0]
             return network.logits(forward(last.clamp(max=vocab - 1)))[:, 0]
 
         return next_logits

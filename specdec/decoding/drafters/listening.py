@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from specdec.decoding.drafters.autoregressive import AutoregressiveDrafter
 from specdec.decoding.request import Request
@@ -25,10 +24,8 @@ class ListeningDrafter(AutoregressiveDrafter):
     def _listen(self, requests: list[Request]) -> KVCache:
         network, windows = self.network, [request.audio for request in requests if request.audio is not None]
         if network.encoder is None:
-            encoded = [window.encoded for window in windows if window.encoded is not None]
-        else:
-            encoded = [network.encode_frames(self._frames(window)) for window in windows]
-        return network.remember(pad_sequence(encoded, batch_first=True).to(network.dtype), list(map(len, encoded)))
+            return network.remember_each([window.encoded for window in windows if window.encoded is not None])
+        return network.remember_each([network.encode_frames(self._frames(window)) for window in windows])
 
     def _frames(self, window: Window) -> Tensor:
         """Those that hold audio, and a little of the silence after them, by which a drafter knows where to stop."""

@@ -15,6 +15,7 @@ from specdec.decoding.verification import Context, best_tokens, choose
 from specdec.models.backends.native.linear import NativeLinear
 from specdec.models.backends.native.round import Drafting
 from specdec.models.devices import is_host, upload
+from specdec.models.layout import at_columns
 
 # All (batch, size, vocab) at once, or a function from the (batch, 1) tokens just chosen to (batch, vocab). A function
 # may have a `confidence()`, for each row's last logits. Otherwise that is the best token's probability.
@@ -196,4 +197,4 @@ def block_of(hidden: Tensor, counts: list[int] | Tensor, back: int, size: int) -
     if isinstance(counts, list) and min(counts) == max(counts):
         return hidden[:, counts[0] - back :][:, :size]
     columns = upload(counts, hidden.device)[:, None] - back + torch.arange(size, device=hidden.device)
-    return hidden[torch.arange(len(hidden), device=hidden.device)[:, None], columns]
+    return at_columns(hidden, columns)

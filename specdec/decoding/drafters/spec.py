@@ -1,7 +1,6 @@
 """Drafting with the Spec-Drafter: one pass for the whole block."""
 
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from specdec.decoding.draft_length.costs import SOURCE_LENGTH, Pass, PassCost, blank_counts, blank_forward
 from specdec.decoding.drafters.network import Feed, Logits, NetworkDrafter, block_of
@@ -32,13 +31,13 @@ class OnePassDrafter(NetworkDrafter):
         return min(size, self.block_size)
 
     def _share_encoding(self, requests: list[Request]) -> KVCache:
-        network, lengths = self.network, [len(request.source) for request in requests]
         ready = [r.states.source for r in requests if r.states is not None and r.states.source is not None]
         if len(ready) == len(requests):
-            return network.remember(pad_sequence(ready, batch_first=True).to(network.dtype), lengths)
+            return self.network.remember_each(ready)
         assert self.verifier is not None  # it decodes alone
-        encoded = self.verifier.encoded(self.verifier.pad([request.source for request in requests]), lengths)
-        return network.remember(encoded.to(network.dtype), lengths)
+        sources = [request.source for request in requests]
+        lengths = list(map(len, sources))
+        return self.network.remember(self.verifier.encoded(self.verifier.pad(sources), lengths), lengths)
 
     def _blank_pass(self, rows: int, width: int) -> Pass:
         raise NotImplementedError

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from specdec.decoding.draft_length.costs import Pass, PassCost, blank_counts, blank_forward
 from specdec.decoding.drafters.network import Feed, Logits, NetworkDrafter, block_of
 from specdec.decoding.request import Request, States
-from specdec.decoding.runner import Forward, ModelRunner, last_of
+from specdec.decoding.runner import Forward, ModelRunner
 from specdec.models.backends.native.networks import state_drafter
 from specdec.models.backends.native.round import Caches, Drafting
 from specdec.models.drafters.states import StateBlock, StateDecoder, StateReader
@@ -74,7 +74,7 @@ class CachingDrafter(ReadingDrafter):
 
     def _encode(self, requests: list[Request]) -> KVCache:
         encoded = [source for request in requests if (source := _states(request).source) is not None]
-        return self.network.remember(pad_sequence(encoded, batch_first=True), list(map(len, encoded)))
+        return self.network.remember_each(encoded)
 
 
 class StateDrafter(CachingDrafter):
@@ -85,7 +85,7 @@ class StateDrafter(CachingDrafter):
         self.largest_block = 16
 
     def predict(self, forward: Forward, feed: Feed, size: int) -> Logits:
-        outputs = [last_of(self.read(forward, feed), feed.counts)[:, None]]
+        outputs = [block_of(self.read(forward, feed), feed.counts, 1, 1)]
 
         def next_logits(last: Tensor | None) -> Tensor:
             if last is not None:

@@ -28,7 +28,8 @@ class TokenDrafter(NetworkDrafter):
         if self._draft_vocabulary is None:
             self._draft_vocabulary = DraftVocabulary(self.network.output.matrix, request.policy.vocab_size)
         caches, vocabulary = self.runner.lend(len(unread) + size), self._draft_vocabulary
-        return Drafting(self._struct, *vocabulary.output_for(request), caches, unread, [], vocabulary.closeness)
+        closeness = vocabulary.closeness if vocabulary.pays else None
+        return Drafting(self._struct, *vocabulary.output_for(request), caches, unread, [], closeness)
 
     @cached_property
     def _struct(self) -> Any:

@@ -15,7 +15,7 @@ from specdec.checks import Count, check_fields
 from specdec.errors import SpecDecError, unknown
 from specdec.models.architecture import Architecture
 from specdec.models.kv_cache import KVCache
-from specdec.models.layout import Layout, with_masks
+from specdec.models.layout import Layout, at_columns, with_masks
 from specdec.models.stack import Stack
 from specdec.models.transformer import Decoding, Transformer
 
@@ -172,8 +172,7 @@ class StateBlock(StateDecoder):
 
     def _input(self, read: Tensor, columns: Tensor, offsets: Tensor) -> Tensor:
         """A mask begins as its anchor does, but for its place in the block."""
-        anchors = read.gather(1, columns[..., None].expand(-1, -1, read.shape[2]))
-        return anchors + torch.embedding(self.block_positions.weight, offsets)
+        return at_columns(read, columns) + torch.embedding(self.block_positions.weight, offsets)
 
 
 class BlockwiseHeads(StateReader):

@@ -5,7 +5,6 @@ from contextlib import suppress
 from pathlib import Path
 
 import huggingface_hub as hub
-import huggingface_hub.constants
 
 from specdec.errors import SpecDecError
 from specdec.models.io import lora
@@ -87,17 +86,10 @@ def _fetch(name: str, revision: str | None, files: Iterable[str]) -> Path | None
 
 
 def _cached(name: str, revision: str | None) -> Path | None:
-    """The model's folder, if the cache holds its config and all its weights.
-
-    This follows the cache's documented layout, since the client's own look-up first imports its whole HTTP stack.
-    """
-    repository = Path(hub.constants.HF_HUB_CACHE, "--".join(["models", *name.split("/")]))
-    reference = repository / "refs" / (revision or "main")
-    commit = reference.read_text() if reference.is_file() else revision
-    folder = next((folder for folder in repository.glob("snapshots/*") if folder.name == commit), None)
-    if folder is None or not first_present(folder, CONFIGS).is_file():
-        return None
-    return folder if all((folder / file).exists() for file in shards(folder)) else None
+    """The model's folder, if the cache holds its config and all its weights."""
+    configs = (hub.try_to_load_from_cache(name, file, revision=revision) for file in CONFIGS)
+    folder = next((Path(config).parent for config in configs if isinstance(config, str)), None)
+    return folder if folder and all((folder / file).exists() for file in shards(folder)) else None
 
 
 def _record(folder: Path) -> Path:

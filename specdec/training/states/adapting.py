@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice
@@ -96,7 +97,7 @@ class AdaptModule(Clipping):
         self._frozen = (verifier,)  # inside a tuple it is no submodule
         self.watched: tuple[list[Example], list[Example]] | None = None  # held-out examples, and some that it trains on
         self.curve: list[Point] = []
-        self._losses: list[Tensor] = []  # since the last point
+        self._losses: deque[Tensor] = deque(maxlen=50)  # of the latest updates
         self.spent = 0.0  # seconds, over all runs so far
         self._tokens: Tensor | int = 0  # counted on the device
         self.shows_progress = True
@@ -133,7 +134,7 @@ class AdaptModule(Clipping):
             losses = losses + _CONFIDENCE * binary_cross_entropy_with_logits(odds, right, reduction="none")
         loss = torch.where(weights > 0, losses * weights, 0).sum() / weights.sum().clamp(min=1e-6)
         self._tokens = self._tokens + batch["lengths"].sum()
-        self._losses = [*self._losses[-49:], loss.detach()]
+        self._losses.append(loss.detach())
         self.log("train/loss", loss.detach(), prog_bar=is_host(self.device))  # a bar's figures are read every batch
         return loss
 
@@ -157,7 +158,7 @@ class AdaptModule(Clipping):
         self.curve.append(point := Point(min(self.progress, 1), *figures))
         log.info(
             "%3.0f%%, update %s: loss %.3f; tokens a round %.2f held out, %.2f trained on",
-            *(100 * point.progress, f"{self.global_step:,}", torch.stack(self._losses).mean().item(), *figures),
+            *(100 * point.progress, f"{self.global_step:,}", torch.stack([*self._losses]).mean().item(), *figures),
         )
         for logger in self.loggers:
             logger.log_metrics({"valid/replayed_tokens_per_round": point.held_out}, self.global_step)

@@ -10,6 +10,7 @@ from specdec.config.adapt import AdaptConfig
 from specdec.data.states import StateBatch
 from specdec.models.drafters.states import BlockwiseHeads, StateBlock, StateDecoder, StateReader, StateStepper
 from specdec.models.kv_cache import KVCache
+from specdec.models.layout import at_columns
 from specdec.training.glancing import Blocks, anchor_blocks, block_weights, glance
 from specdec.training.positions import Positions
 from specdec.training.soft_targets import Scorer
@@ -70,12 +71,12 @@ def block_states(network: StateBlock, lesson: Lesson, options: AdaptConfig, rati
         network.read(_one_later(states), embedded),
         _places(states).gather(1, positions),
     )
-    previous = _at(embedded, positions[:, tokens:])  # the token before each mask's own
+    previous = at_columns(embedded, positions[:, tokens:])  # the token before each mask's own
 
     def outputs(blocks: Blocks, revealed: Tensor | None) -> Tensor:
         hidden = network.decode_packed(read, revealed, blocks.layout, memory)
         # The sequential head takes all blocks one place on at a time, and reads the verifier's tokens.
-        chain = [_at(hidden, (positions[:, tokens::masks] - 1).clamp(min=0))] if masks else []
+        chain = [at_columns(hidden, (positions[:, tokens::masks] - 1).clamp(min=0))] if masks else []
         for place in range(masks):
             chain.append(network.follow(hidden[:, tokens + place :: masks], chain[-1], previous[:, place::masks]))
         later = [torch.stack(chain[1:], dim=2).flatten(1, 2)] if masks else []
@@ -105,10 +106,6 @@ def _memory(network: StateDecoder, batch: StateBatch) -> KVCache | None:
 
 def _places(states: Tensor) -> Tensor:
     return torch.arange(states.shape[:2].numel(), device=states.device).view(states.shape[:2])
-
-
-def _at(values: Tensor, columns: Tensor) -> Tensor:
-    return values.gather(1, columns[..., None].expand(-1, -1, values.shape[2]))
 
 
 def _one_later(states: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from specdec.data.formats.base import Reading, Split
 from specdec.data.prefetch import prefetched
 from specdec.data.prepared import Prepared, chunks, cut, joint_vocabulary, prepare
 from specdec.data.streams import Stream
-from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers import Tokenizer, languages_of
 from specdec.errors import SpecDecError, unknown
 
 _VALIDATION_CHUNK = 512
@@ -86,6 +86,8 @@ class Corpus(LightningDataModule):
             self.tokenizer = theirs
         elif self.tokenizer.vocabulary() != theirs.vocabulary():
             raise SpecDecError("The corpus has another vocabulary than the module. Make a new one, with no tokenizer.")
+        elif languages_of(self.tokenizer) != languages_of(theirs):
+            raise SpecDecError("The corpus has other language codes than the module. Make it with no tokenizer.")
 
     def split(self, name: str) -> Split:
         """The text of "train", "valid" or "test"."""

@@ -17,7 +17,7 @@ from specdec.console import progress
 from specdec.data.formats.base import Split, TextPair
 from specdec.data.formats.binarised import Binarised
 from specdec.data.parallel import parallel_map
-from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, Tokenizer, learn_sentencepiece
+from specdec.data.tokenizers import SENTENCEPIECE_FILE, SentencePiece, Tokenizer, languages_of, learn_sentencepiece
 from specdec.errors import SpecDecError
 from specdec.storage.cache import cache_root, cached, digest
 from specdec.storage.records import read_record, write_record
@@ -151,7 +151,7 @@ def prepare(
 
     name = split.files[0].name  # it can give the order of a table's columns
     ingredients = [FORMAT_VERSION, split.files, name, split.sides, tokenizer.files, max_length, truncate, prefix]
-    ingredients += split.options()
+    ingredients += [*split.options(), *languages_of(tokenizer).items()]
     prepared = Prepared(cached("prepared", ingredients, build))
     notes = [f"; dropped {count:,} with {reason}" for reason, count in prepared.dropped.items()]
     if prepared.truncated:

@@ -18,7 +18,7 @@ from specdec.console import progress
 from specdec.data.formats.lines import one_line
 from specdec.data.prepared import Pair, Prepared, chunks, write_prepared
 from specdec.data.recombination import recombine
-from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers import LANGUAGE_KEYS, Tokenizer, languages_of
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError
 from specdec.models.io.locating import model_files
@@ -28,6 +28,7 @@ from specdec.storage.records import read_record, write_record
 from specdec.tasks.parts import inputs
 from specdec.tasks.parts.inputs import output_settings
 from specdec.tasks.parts.vocabularies import training_pairs, vocabulary
+from specdec.training.networks import tokenizer_of
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ def _distil(config: Config, ranks: Ranks) -> None:
 def distilled_pairs(config: Config, ranks: Ranks, tokenizer: Tokenizer, prepared: Prepared) -> Prepared:
     """`prepared` with the teacher's targets, from the cache or made now. The ranks share the unfinished shards."""
     options = config.distill
-    given = {"num_beams": options.num_beams, **output_settings(config)}
+    given = {"num_beams": options.num_beams, **output_settings(config), **_languages(config, tokenizer)}
     Settings.resolve(given | {"batch_size": options.batch_size})
     real, count = prepared.source, min(options.limit or len(prepared), len(prepared))
     extra = round(options.recombined * count)
@@ -141,6 +142,15 @@ def read_shard(file: Path) -> Ids:
 
 def _teacher(config: Config) -> str:
     return config.distill.teacher or inputs.verifier_path(config)
+
+
+def _languages(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
+    """A teacher that is given text needs both. The verifier is given ids, which have the codes of a source already."""
+    if config.distill.teacher:
+        named = {key: config.decoding[key] for key in LANGUAGE_KEYS if config.decoding.get(key)}
+        return named if named and getattr(tokenizer_of(config.distill.teacher), "languages", None) else {}
+    target = languages_of(tokenizer).get("target_language")
+    return {"target_language": target} if target and getattr(tokenizer, "language_field", None) else {}
 
 
 def _precision(config: Config) -> str:

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from specdec.config.training import OptimisationConfig, ValidationConfig
 from specdec.data.batching import Batch, reseed
-from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers import LANGUAGE_KEYS, Tokenizer, directed, languages_of
 from specdec.decoding.settings import Settings
 from specdec.errors import SpecDecError, unknown
 from specdec.models.defaults import DEFAULTS
@@ -47,7 +47,8 @@ class Seq2SeqModule(Validating, Clipping):
     """The base of `VerifierModule` and `DrafterModule`, which pass it these arguments:
 
     optimisation, validation: the keys of those names on the command line. The warm-up is by default a tenth of the run.
-    decoding: settings that validation follows, and that the saved model has as its defaults.
+    decoding: settings that validation follows, and that the saved model has as its defaults; and for a model with
+        language codes, the `source_language` and `target_language` that it trains on.
     optimizer, scheduler: callables that make them, in place of those that `optimisation` names. Neither is saved.
     compile: whether to train through `torch.compile`, or its arguments.
 
@@ -79,10 +80,8 @@ class Seq2SeqModule(Validating, Clipping):
                 "tokens_per_update and keep_best are task=train's. Under your own Trainer, use its "
                 "accumulate_grad_batches, and a ModelCheckpoint."
             )
-        for key in (decoding or {}).keys() - DEFAULTS:
-            raise unknown("decoding key", key, DEFAULTS)
-        self.network, self.tokenizer = network.train(), tokenizer
-        self.generation = replace(generation, defaults=generation.defaults | plain(decoding or {}))
+        self.network, self.tokenizer = network.train(), directed(tokenizer, decoding or {})
+        self.generation = _generation(generation, plain(decoding or {}), languages_of(self.tokenizer))
         self.make_optimizer = optimizer or BUILT_IN[self.optimisation.optimiser]
         self.make_scheduler = scheduler or BUILT_IN[self.optimisation.schedule]
         if not isinstance(compile, bool | Mapping):
@@ -218,6 +217,19 @@ class Seq2SeqModule(Validating, Clipping):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.latest_scores = checkpoint.get("scores", {})
         self._scheduled_steps = checkpoint.get("total_steps")
+
+
+def _generation(own: GenerationConfig, decoding: dict[str, Any], languages: dict[str, str]) -> GenerationConfig:
+    """The checkpoint's `own`, with the defaults in `decoding` and the code of the language that it learns."""
+    for key in decoding.keys() - {*DEFAULTS, *languages}:
+        if key in LANGUAGE_KEYS:
+            raise SpecDecError(f"This model has no language codes. Leave {key} out.")
+        raise unknown("decoding key", key, DEFAULTS)
+    if own.language_field:
+        if "target_language" not in languages:
+            raise SpecDecError("This model starts its output with a language's code. Set decoding.target_language.")
+        own = Settings(target_language=languages["target_language"]).shape(own)
+    return replace(own, defaults=own.defaults | {key: decoding[key] for key in DEFAULTS if key in decoding})
 
 
 def _other_files(folder: Path) -> list[Path]:

@@ -24,11 +24,6 @@ def read_trainable(name: str | Path, tokenizer: Tokenizer | None) -> tuple[Check
     require_text(network, name)
     if network.architecture.prompted:
         raise SpecDecError(f"{name} has no encoder, which task=train needs. Use experiment=adapt.")
-    if checkpoint.generation.language_field:
-        raise SpecDecError(
-            f"{name} starts its output with a language code, which training does not supply. "
-            "Use a model for one direction."
-        )
     return checkpoint, tokenizer or own or tokenizer_of(name)
 
 

@@ -5,13 +5,16 @@ import pickle
 
 import pytest
 import sentencepiece
+import torch
 import transformers
 
 import specdec
 from specdec import SpecDecError
 from specdec.api.pretrained import read_model
+from specdec.data.datamodule import Corpus
 from specdec.models.io.folder import write_folder
-from tests import tiny
+from specdec.training import DrafterModule, VerifierModule
+from tests import runs, tiny
 from tests.models import relatives
 
 TEXT = "the cat sat on a mat"
@@ -167,3 +170,77 @@ def test_marian_with_a_target_vocabulary_of_its_own(folders, tmp_path):
     for folder in (tmp_path / "theirs", tmp_path / "ours"):
         [out] = specdec.load(folder, drafter=folder).generate([TEXT], block_size=2)
         assert (out.token_ids, out.text) == (ids, tokenizer.decode(ids, skip_special_tokens=True)) and out.text
+
+
+CODED = [kind for kind, (_, _, target) in CASES.items() if target]
+
+
+def direction(kind):
+    return {
+        key: code for key, code in zip(("source_language", "target_language"), CASES[kind][1:], strict=True) if code
+    }
+
+
+def write_corpus(folder):
+    for side in ("x", "y"):
+        (folder / f"text.{side}").write_text(f"{TEXT}\nthe mat\n")
+
+
+@pytest.mark.parametrize("kind", CODED)
+def test_fine_tuning_has_the_loss_that_transformers_gives_for_a_direction(folders, kind, tmp_path):
+    _, source, target = CASES[kind]
+    languages = {"src_lang": source, "tgt_lang": target} if source else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folders[kind], **languages)
+    pair = tokenizer([TEXT if source else f">>{target}<< {TEXT}"], text_target=[TEXT], return_tensors="pt")
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folders[kind])
+    logits, labels = model(**pair).logits[0], pair["labels"][0]
+    scored = len(labels) - (kind == "mbart")  # mBART's labels end with the code, which decoding never writes
+    expected = torch.nn.functional.cross_entropy(logits[:scored], labels[:scored], reduction="sum")
+
+    module = VerifierModule(folders[kind], decoding=direction(kind), optimisation={"label_smoothing": 0}).eval()
+    write_corpus(tmp_path)
+    corpus = Corpus(
+        "text", "text", "text", "x", "y", root=tmp_path, tokenizer=pickle.loads(pickle.dumps(module.tokenizer))
+    )
+    pairs = corpus.training_pairs()
+    assert pairs.source[0] == corpus.examples("valid")[0].source == pair["input_ids"][0].tolist()
+    assert pairs.target[0] == labels[:scored].tolist()
+    batch = {"source": pair["input_ids"], "source_lengths": [len(pairs.source[0])]}
+    batch |= {"target": labels[None, :scored], "target_lengths": torch.tensor([scored])}
+    assert module.loss(batch)[0].item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["mbart", "nllb", "marian"])
+def test_a_drafter_trains_on_its_verifiers_output_in_one_direction(folders, kind, tmp_path):
+    write_corpus(tmp_path)
+    arguments = [f"verifier.path={folders[kind]}", f"data.root={tmp_path}", "data.source=x", "data.target=y"]
+    arguments += ["data.train=text", "data.valid=text", "data.max_length=30", "distill.keep_unfinished=true"]
+    arguments += [
+        "task=train",
+        "model=inherited",
+        "drafter.like_verifier=true",
+        "trainer.max_steps=1",
+        "output_dir=run",
+    ]
+    arguments += [f"decoding.{key}={code}" for key, code in direction(kind).items()]
+    runs.run(tmp_path, *arguments)
+    runs.run(tmp_path, *arguments, "task=distill")
+    decoder = specdec.load(folders[kind], drafter=tmp_path / "run/model")
+    [result] = decoder.generate([TEXT], **direction(kind), block_size=3)
+    assert result.token_ids == by_transformers(folders[kind], kind)[1]
+    assert (tmp_path / "run/distilled.y").read_text().split("\n")[0] == result.text
+    other = {"mbart": "fr_XX", "nllb": "fra_Latn", "marian": "fra"}[kind]
+    assert "other settings" in runs.refusal(tmp_path, *arguments, f"decoding.target_language={other}")
+
+
+@pytest.mark.parametrize(
+    ("kind", "decoding", "message"),
+    [
+        ("nllb", {}, "Set decoding.target_language"),
+        ("nllb", {"target_language": "deu_Latin"}, "deu_Latn"),
+        ("mt5", {"target_language": "de"}, "no language codes"),
+    ],
+)
+def test_training_refuses_a_missing_or_unknown_language(folders, kind, decoding, message):
+    with pytest.raises(SpecDecError, match=message):
+        DrafterModule(folders[kind], decoding=decoding)

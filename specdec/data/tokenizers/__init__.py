@@ -1,7 +1,7 @@
 """Text to token ids and back: what every tokenizer does, and SentencePiece for our own models."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,6 +10,7 @@ from specdec.data.tokenizers.dictionary import BOS, EOS, PAD, UNKNOWN
 from specdec.errors import SpecDecError
 
 SENTENCEPIECE_FILE = "sentencepiece.model"
+LANGUAGE_KEYS = ("source_language", "target_language")
 
 
 class Tokenizer(Protocol):
@@ -84,6 +85,19 @@ def learn_sentencepiece(texts: Iterable[str], size: int, file: Path, **options: 
             f"Cannot learn a vocabulary of {size} pieces ({error}). Check the training text and data.vocab_size."
         ) from error
     file.write_bytes(model.getvalue())
+
+
+def directed(tokenizer: Any, decoding: Mapping[str, Any]) -> Tokenizer:
+    """For training. A tokenizer that has language codes then supplies those that `decoding` names."""
+    direction = tuple(map(decoding.get, LANGUAGE_KEYS))
+    if getattr(tokenizer, "languages", None) and any(direction) and direction != tokenizer.direction:
+        return type(tokenizer)(tokenizer.folder, direction)
+    return tokenizer
+
+
+def languages_of(tokenizer: Tokenizer | None) -> dict[str, str]:
+    """The settings that `directed` has given it."""
+    return {key: code for key, code in zip(LANGUAGE_KEYS, getattr(tokenizer, "direction", ()), strict=False) if code}
 
 
 def read_tokenizer(folder: Path) -> Tokenizer | None:

@@ -41,8 +41,9 @@ def has_tokenizer(folder: Path) -> bool:
 class AutomaticTokenizer:
     """What `AutoTokenizer` makes of a folder. Where that is a `tokenizers` pipeline and no more, it is cached."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder.absolute()
+    def __init__(self, folder: Path, direction: tuple[str | None, str | None] = (None, None)) -> None:
+        """direction: for training, the languages whose codes it puts in every source and target."""
+        self.folder, self.direction = folder.absolute(), (None, None)
         self._files = {name: self.folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).exists()}
         self._config = _optional_json(folder / "config.json")
         key = [self._files, *map(self._config.get, ("model_type", "tokenizer_class")), *map(version, _BUILDERS)]
@@ -61,6 +62,9 @@ class AutomaticTokenizer:
         if self.languages and not self.class_name.startswith("Marian"):
             is_mbart = self.encode([""])[0][-1] in self._codes and not self.class_name.startswith("Nllb")
             self.language_field = "start" if is_mbart else "forced_first"
+        if direction[1] not in (None, *self.languages):
+            raise unknown("target_language", direction[1], self.languages)
+        self.direction = direction
 
     @cached_property
     def _pipeline(self) -> Any:
@@ -100,13 +104,18 @@ class AutomaticTokenizer:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         if self._pipeline:
-            return [encoding.ids for encoding in self._pipeline.encode_batch_fast(list(texts))]
-        with _LOCK:
-            return self._original(list(texts), verbose=False)["input_ids"] if texts else []
+            encoded = [encoding.ids for encoding in self._pipeline.encode_batch_fast(list(texts))]
+        else:
+            with _LOCK:
+                encoded = self._original(list(texts), verbose=False)["input_ids"] if texts else []
+        return [self.with_languages(ids, *self.direction) for ids in encoded] if any(self.direction) else encoded
 
     def encode_targets(self, texts: Sequence[str]) -> list[list[int]]:
         if self._pipeline and not self.languages:
             return self.encode(texts)
+        if self.language_field and (target := self.direction[1]):
+            first = [self.languages[target]] if self.language_field == "forced_first" else []
+            return [first + [token for token in ids if token not in self._codes] for ids in self.encode(texts)]
         if self.language_field and not self._original.tgt_lang:
             raise SpecDecError(f"The tokenizer in {self.folder} names no tgt_lang. Set it in tokenizer_config.json.")
         with _LOCK:
@@ -141,7 +150,7 @@ class AutomaticTokenizer:
         return json.loads(self._vocabulary_json)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.folder,)
+        return type(self), (self.folder, self.direction)
 
 
 def _pipeline(original: Any) -> str | None:

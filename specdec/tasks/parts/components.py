@@ -13,7 +13,7 @@ from specdec.cluster.ranks import Ranks
 from specdec.config import Config
 from specdec.data.datamodule import Corpus
 from specdec.data.streams import Stream, as_stream
-from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers import Tokenizer, languages_of
 from specdec.errors import SpecDecError
 from specdec.models.architecture import Architecture
 from specdec.tasks.parts import corpora, targets
@@ -104,7 +104,7 @@ def make_module(config: Config, tokenizer: Tokenizer) -> LightningModule:
         metric=evaluation.metric,
         language=evaluation.language or config.data.target,
         tokenize=evaluation.tokenize,
-        decoding=output_settings(config),
+        decoding=output_settings(config) | languages_of(tokenizer),
         optimizer=optimizer,
         scheduler=scheduler,
         compile=config.compile,

@@ -7,7 +7,7 @@ from lightning import LightningDataModule
 from specdec.config import Config
 from specdec.data.datamodule import Corpus
 from specdec.data.formats.base import Split
-from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers import Tokenizer, languages_of
 from specdec.models.io.locating import model_files
 from specdec.storage.cache import digest
 from specdec.tasks.parts import corpora
@@ -47,7 +47,7 @@ def recipe_of(
     recipe = config.under(shaping + (_SHAPING_SELECTION if selects else ("validation.keep_best",)))
     recipe |= {"evaluation.metric": config.evaluation.metric} if selects else {}
     recipe["batches an update (trainer.devices × accumulation)"] = ranks * config.trainer["accumulate_grad_batches"]
-    recipe["decoding"] = output_settings(config)
+    recipe["decoding"] = output_settings(config) | languages_of(tokenizer)
 
     train = _training_text(config, data)
     teacher = config.distill.teacher if distils else None

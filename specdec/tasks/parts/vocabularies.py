@@ -4,7 +4,7 @@ from specdec.api.pretrained import folder_tokenizer, read_model
 from specdec.config import Config
 from specdec.config.data import DataConfig
 from specdec.data.prepared import Prepared, prepare, run_vocabulary
-from specdec.data.tokenizers import Tokenizer
+from specdec.data.tokenizers import Tokenizer, directed
 from specdec.data.tokenizers.fairseq import SubwordTokenizer
 from specdec.errors import SpecDecError
 from specdec.models.io.locating import locate
@@ -28,7 +28,7 @@ def vocabulary(config: Config) -> Tokenizer:
     if tokenizer is None:
         raise SpecDecError(f"{model} has no tokenizer, and task={config.task} needs one. Put its files there.")
     if not data.dictionary:
-        return tokenizer
+        return directed(tokenizer, config.decoding)
     named = _subwords(data)
     if named.vocabulary() != tokenizer.vocabulary():
         raise SpecDecError(

@@ -23,9 +23,9 @@ class NativeRound(Round):
         if not (isinstance(drafter, NetworkDrafter) and drafter.native and request.block_size != 0):
             return self._run(request, until_eos(self.draft(requests).blocks[0], request.policy.eos))
 
-        self._begun = time.perf_counter()
         auto = self._auto = None if request.block_size else self.auto_length(drafter, samples=False)
         sizes = auto.sizes(requests, 1) if auto else [request.room(request.block_size or 0)]
+        self._begun = time.perf_counter()  # only now, since `auto` may have been timing the verifier
         [size] = drafter.sizes(requests, sizes)
         if not size:
             return self._run(request, [])

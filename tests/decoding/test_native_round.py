@@ -1,12 +1,15 @@
 """The round in C, against the same networks under the round in Python."""
 
 import copy
+import types
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from specdec.decoding import native_round
+from specdec.decoding.draft_length.auto import AutoDraftLength
 from specdec.decoding.drafters import vocabulary
 from specdec.decoding.native_round import NativeRound
 from specdec.decoding.round import Round
@@ -90,3 +93,19 @@ def test_the_draft_vocabulary_has_the_source_and_what_the_verifier_writes(ready,
     assert again.accepted == again.drafted > 0
     again.settings = replace(again.settings, beta=2)
     assert drafter._draft_vocabulary.output_for(again)[1] is None
+
+
+def test_timing_the_verifier_is_not_counted_as_drafting(ready, monkeypatch):
+    verifier, clock = tiny.network(), types.SimpleNamespace(now=0.0)
+    engine = tiny.engine(ready(verifier), tiny.drafter_for(ready(tiny.network())))
+    sizes, drafted, spent = AutoDraftLength.sizes, AutoDraftLength.drafted, []
+
+    def slow_sizes(auto, requests, rows):
+        clock.now += 1000
+        return [max(size, request.room(2)) for size, request in zip(sizes(auto, requests, rows), requests, strict=True)]
+
+    monkeypatch.setattr(native_round, "time", types.SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(AutoDraftLength, "sizes", slow_sizes)
+    monkeypatch.setattr(AutoDraftLength, "drafted", lambda *told: (spent.append(told[-1]), drafted(*told)))
+    tiny.decode(engine, tiny.sources(2), batch_size=1, max_new_tokens=10, block_size="auto")
+    assert spent and max(spent) < 1000

@@ -82,7 +82,7 @@ def cast(network, dtype):
 
 def state_reader(verifier, kind, seed=4):
     vocab, width = verifier.embedding.shape
-    shape = Shape(kind, 12, 2, 17, 2, 3, shortlist=vocab - 1, verifier_width=width, cross=verifier.encoder is not None)
+    shape = Shape(kind, 12, 2, 17, 2, 3, vocab - 1, width, cross=verifier.encoder is not None, source_window=3)
     reader = scramble(KINDS[kind](shape), seed)
     reader.shortlist.copy_(torch.arange(1, vocab))
     reader.borrow_output(verifier)

@@ -6,6 +6,7 @@ from typing import Annotated
 from specdec.checks import Check, Count, NonNegative, Positive, Probability, Rate, check_fields, one_of
 
 _Part = Annotated[float, Check(lambda share: 0 < share < 1, "a number between 0 and 1")]
+_Share = Annotated[float, Check(lambda share: 0 < share <= 1, "above 0, up to 1")]
 
 
 @dataclass
@@ -23,9 +24,8 @@ class AdaptConfig:
     heads: int = 3
     feed_forward: int = 640
     layers: int = 2
-    block_size: int = (
-        5  # of a one-pass drafter, or the number of heads; and the block wherever "auto" has to be a constant
-    )
+    source_window: int = 4  # the source positions, up to its own, that each key and value of cross-attention mixes
+    block_size: int = 5  # of a one-pass drafter or of the heads, and wherever "auto" has to be a constant
     shortlist: int | None = None  # tokens that it scores; by default enough for 99.7% of the verifier's output
 
     optimiser: Annotated[str, one_of("adapt.optimiser", ("soap", "muon"))] = "soap"
@@ -36,9 +36,7 @@ class AdaptConfig:
 
     # For kind=block.
     sequential: bool = True  # whether each position sees the token drafted before it
-    anchors: Annotated[float, Check(lambda share: 0 < share <= 1, "above 0, up to 1")] = (
-        0.25  # of positions, with masks
-    )
+    anchors: _Share = 0.25  # of the positions, those that have masks
     decay: Positive = 0.8  # each position of a block weighs this much of the one before
     glancing: Rate = 0.5  # the share of wrong predictions that is revealed at the start. It falls to 0
 

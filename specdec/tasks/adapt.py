@@ -43,6 +43,7 @@ _SHAPING = (
     *("decoding.source_language", "decoding.target_language"),
 )
 _RETUNED = ("sources", "generation_share", "width", "heads", "feed_forward", "regression", "temperature")
+_WITHOUT: dict[str, Any] = {"later_sources": [], "optimiser": "muon", "candidates": None, "source_window": 1}
 _WHEN_SET = ("decoding.bad_words", "decoding.suppress_tokens", "decoding.target_prefix", "decoding.logits_processors")
 
 
@@ -86,16 +87,18 @@ def run(config: Config, make_logger: Callable[[], Loggers]) -> dict[str, float]:
 
 
 def _as_begun(config: Config) -> Config:
-    """A run that release 1.0.0 began goes on with that release's optimiser, and with the defaults that it had."""
+    """A run that an earlier release began goes on without what has come since, and with the defaults that it had."""
     file = config.output_path / RECIPE_FILE
     begun = read_json(file) if file.exists() else {}
-    if "adapt.kind" not in begun or "adapt.optimiser" in begun:
+    if "adapt.kind" not in begun:
         return config
-    retuned = {key: begun[f"adapt.{key}"] for key in _RETUNED}
-    adapt = replace(config.adapt, **retuned, later_sources=[], optimiser="muon", candidates=None)
-    rates = replace(config.optimisation, learning_rate=begun["optimisation.learning_rate"])
-    log.info("Release 1.0.0 began this run, so it keeps its sources, sizes, optimiser, learning rate and loss")
-    return replace(config, adapt=adapt, optimisation=rates)
+    kept = {key: value for key, value in _WITHOUT.items() if f"adapt.{key}" not in begun}
+    if "optimiser" in kept:
+        kept |= {key: begun[f"adapt.{key}"] for key in _RETUNED}
+        rates = replace(config.optimisation, learning_rate=begun["optimisation.learning_rate"])
+        config = replace(config, optimisation=rates)
+        log.info("Release 1.0.0 began this run, so it keeps its sources, sizes, optimiser, learning rate and loss")
+    return replace(config, adapt=replace(config.adapt, **kept))
 
 
 def _check(config: Config) -> float:

@@ -13,6 +13,7 @@ from specdec.errors import SpecDecError
 from specdec.evaluation.advice import Point, advise
 from specdec.evaluation.replay import replayed_tokens_per_round
 from specdec.evaluation.rounds import tokens_per_round
+from specdec.models.drafters.window import SourceWindow
 from specdec.models.io.checkpoint import Checkpoint, GenerationConfig
 from specdec.models.io.huggingface import read_huggingface
 from specdec.training import DrafterModule
@@ -53,6 +54,15 @@ def test_blocks_on_one_cached_prefix_are_predicted_as_decoding_predicts_each(pos
         alone = network.decode(torch.tensor([unread]), [len(unread)], memory, cache)[0, -4:]
         cache.lengths[0] = anchor
         torch.testing.assert_close(alone, packed[[anchor, *range(6 + 3 * block, 9 + 3 * block)]], atol=1e-5, rtol=0)
+
+
+def test_head_n_starts_with_the_keys_of_n_positions_back_and_its_own_values():
+    projected = torch.randn(2, 6, 2, 2, 3, 4)  # rows, source, layers, keys and values, heads, head size
+    mixed = SourceWindow(3, 2, 3, 4)(projected.flatten(2)).view_as(projected)
+    assert mixed[:, :, :, 1].equal(projected[:, :, :, 1])
+    for head in range(3):
+        assert mixed[:, head:, :, 0, head].equal(projected[:, : 6 - head, :, 0, head])
+        assert not mixed[:, :head, :, 0, head].any()
 
 
 def test_glancing_reveals_masks_and_never_a_cached_prefix():

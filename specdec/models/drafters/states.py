@@ -14,6 +14,7 @@ from torch.nn.functional import relu, rms_norm
 from specdec.checks import Count, check_fields
 from specdec.errors import SpecDecError, unknown
 from specdec.models.architecture import Architecture
+from specdec.models.drafters.window import SourceWindow
 from specdec.models.kv_cache import KVCache
 from specdec.models.layout import Layout, at_columns, with_masks
 from specdec.models.stack import Stack
@@ -32,6 +33,7 @@ class Shape:
     verifier_width: int
     cross: bool = True  # whether the verifier has an encoder
     sequential: bool = True  # whether a one-pass drafter has a sequential head
+    source_window: Count = 1  # the size of its `SourceWindow`
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -90,6 +92,8 @@ class StateDecoder(StateReader):
         super().__init__(shape)
         self.input = nn.Linear(2 * shape.verifier_width, shape.width, bias=False)
         self.memory = nn.Linear(shape.verifier_width, shape.layers * 2 * shape.width, False) if shape.cross else None
+        sizes = shape.source_window, shape.layers, shape.heads, self.architecture.head_size
+        self.window = SourceWindow(*sizes) if shape.cross and shape.source_window > 1 else None
         self.decoder = Stack(self.architecture, shape.layers, causal=True, cross=shape.cross, masks=masks)
         self.state = nn.Linear(shape.width, shape.verifier_width, bias=False)
         assert self.decoder.relative is not None
@@ -107,7 +111,8 @@ class StateDecoder(StateReader):
     def remember(self, encoded: Tensor, lengths: list[int]) -> KVCache:
         """From the verifier's (rows, source, width) encoder output."""
         assert self.memory is not None
-        return self.decoder.remember(self.memory(_unit(encoded).to(self.dtype)), lengths)
+        projected = self.memory(_unit(encoded).to(self.dtype))
+        return self.decoder.remember(self.window(projected) if self.window else projected, lengths)
 
     def read(self, states: Tensor, embedded: Tensor) -> Tensor:
         """Both (..., verifier width) -> (..., width). The first token follows no state, and gets zeros for one."""

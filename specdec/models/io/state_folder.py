@@ -18,6 +18,7 @@ from specdec.storage.records import read_record
 FORMAT_VERSION = 1
 MODEL_TYPE = "specdec-states"
 _SAMPLES = 256
+_UNWRITTEN = (("sequential", True), ("source_window", 1))  # as every drafter of release 1.0.0 has them
 
 
 def fingerprint(network: nn.Module) -> str:
@@ -34,7 +35,7 @@ def holds_state_drafter(path: Path) -> bool:
 
 def state_config(network: StateReader, verifier: Transformer, name: str, provenance: dict[str, Any]) -> dict[str, Any]:
     reads = {"name": name, "fingerprint": fingerprint(verifier)}
-    shape = {key: value for key, value in asdict(network.shape).items() if (key, value) != ("sequential", True)}
+    shape = {key: value for key, value in asdict(network.shape).items() if (key, value) not in _UNWRITTEN}
     return {"model_type": MODEL_TYPE, "shape": shape, "verifier": reads, "provenance": provenance}
 
 

@@ -24,7 +24,6 @@ class AdaptConfig:
     heads: int = 3
     feed_forward: int = 640
     layers: int = 2
-    source_window: int = 4  # the source positions, up to its own, that each key and value of cross-attention mixes
     block_size: int = 5  # of a one-pass drafter or of the heads, and wherever "auto" has to be a constant
     shortlist: int | None = None  # tokens that it scores; by default enough for 99.7% of the verifier's output
 
@@ -36,6 +35,7 @@ class AdaptConfig:
 
     # For kind=block.
     sequential: bool = True  # whether each position sees the token drafted before it
+    source_window: Count = 4  # the source positions, up to its own, that each key and value of cross-attention mixes
     anchors: _Share = 0.25  # of the positions, those that have masks
     decay: Positive = 0.8  # each position of a block weighs this much of the one before
     glancing: Rate = 0.5  # the share of wrong predictions that is revealed at the start. It falls to 0

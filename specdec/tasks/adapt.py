@@ -167,7 +167,7 @@ def _shortage(store: StateStore, sources: int) -> Shortage:
 
 def _shape(config: Config, **measured: Any) -> Shape:
     chosen = {key: value for key, value in asdict(config.adapt).items() if key in {f.name for f in fields(Shape)}}
-    return Shape(**chosen | measured)
+    return Shape(**chosen | measured | ({} if config.adapt.kind == "block" else {"source_window": 1}))
 
 
 def _train(

@@ -33,7 +33,7 @@ class Shape:
     verifier_width: int
     cross: bool = True  # whether the verifier has an encoder
     sequential: bool = True  # whether a one-pass drafter has a sequential head
-    source_window: Count = 1  # the size of its `SourceWindow`
+    source_window: Count = 1  # the size of a block drafter's `SourceWindow`
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -92,8 +92,7 @@ class StateDecoder(StateReader):
         super().__init__(shape)
         self.input = nn.Linear(2 * shape.verifier_width, shape.width, bias=False)
         self.memory = nn.Linear(shape.verifier_width, shape.layers * 2 * shape.width, False) if shape.cross else None
-        sizes = shape.source_window, shape.layers, shape.heads, self.architecture.head_size
-        self.window = SourceWindow(*sizes) if shape.cross and shape.source_window > 1 else None
+        self.window: SourceWindow | None = None
         self.decoder = Stack(self.architecture, shape.layers, causal=True, cross=shape.cross, masks=masks)
         self.state = nn.Linear(shape.width, shape.verifier_width, bias=False)
         assert self.decoder.relative is not None
@@ -143,6 +142,8 @@ class StateBlock(StateDecoder):
         super().__init__(shape, masks=shape.block_size - 1)
         self.block_positions = nn.Embedding(shape.block_size, shape.width)
         nn.init.normal_(self.block_positions.weight, std=0.5)
+        if shape.cross and shape.source_window > 1:
+            self.window = SourceWindow(shape.source_window, shape.layers, shape.heads, self.architecture.head_size)
         self.link = self.mix = None
         if shape.sequential:
             self.link = nn.Linear(2 * shape.width + shape.verifier_width, 2 * shape.width)

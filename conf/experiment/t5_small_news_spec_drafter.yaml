@@ -18,13 +18,13 @@ data:
   train: wmt14-en-de/other-years/*
   valid: wmt14-en-de/newstest2013
   test: wmt14-en-de/newstest2014
-  batch_tokens: 700
+  batch_tokens: 900
   max_length: 128
 distill:
   precision: auto
   batch_size: 64
 masking:
-  prefixes: 6
+  prefixes: 8
   glance_start: 0.0
   glance_end: 0.0
   decay: 0.8
@@ -35,13 +35,13 @@ soft_targets:
 optimizer:
   relative: true
 optimisation:
-  learning_rate: 6e-3
-  warmup_steps: 10
+  learning_rate: 3e-3
+  warmup_steps: 20
   schedule: linear
   weight_decay: 0.0
 trainer:
-  max_steps: 2000
-  val_check_interval: 500
-  limit_val_batches: 2
+  max_steps: 2600
+  val_check_interval: 650
+  limit_val_batches: 1
 evaluation:
   systems: [greedy, beam, specdec, specdec_relaxed]

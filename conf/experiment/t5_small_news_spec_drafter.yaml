@@ -1,5 +1,6 @@
 # @package _global_
-# Train the paper's Spec-Drafter for t5-small, on its translations of English news; task=evaluate then tests it.
+# Train the paper's Spec-Drafter for t5-small, on its translations of English news, in two hours of a core.
+# task=evaluate then tests it.
 defaults:
   - override /model: inherited
   - override /optimizer: soap
@@ -45,3 +46,5 @@ trainer:
   limit_val_batches: 1
 evaluation:
   systems: [greedy, beam, specdec, specdec_relaxed]
+  beta: 3
+  tau: 1.0

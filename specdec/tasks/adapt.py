@@ -167,7 +167,9 @@ def _shortage(store: StateStore, sources: int) -> Shortage:
 
 def _shape(config: Config, **measured: Any) -> Shape:
     chosen = {key: value for key, value in asdict(config.adapt).items() if key in {f.name for f in fields(Shape)}}
-    return Shape(**chosen | measured | ({} if config.adapt.kind == "block" else {"source_window": 1}))
+    if config.adapt.kind != "block":
+        chosen["source_window"] = 1
+    return Shape(**chosen | measured)
 
 
 def _train(

@@ -43,7 +43,8 @@ class AutomaticTokenizer:
 
     def __init__(self, folder: Path, direction: tuple[str | None, str | None] = (None, None)) -> None:
         """direction: for training, the languages whose codes it puts in every source and target."""
-        self.folder, self.direction = folder.absolute(), (None, None)
+        self.folder = folder.absolute()
+        self.direction: tuple[str | None, str | None] = (None, None)  # until the tokenizer has been probed
         self._files = {name: self.folder / name for name in _VOCABULARIES + _OTHERS if (folder / name).exists()}
         self._config = _optional_json(folder / "config.json")
         key = [self._files, *map(self._config.get, ("model_type", "tokenizer_class")), *map(version, _BUILDERS)]
